@@ -1,0 +1,1 @@
+"""Fused attention, the KV cache and rotary embeddings."""

@@ -1,0 +1,132 @@
+"""The argument records that both back ends share. `cuda/args.cuh` mirrors them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.core.records import NO_HEADS, Bytes, Floats, Heads, Ints
+
+MAX_HEAD_DIM = 256
+BLOCK = 16  # tokens that a cache keeps together
+
+# A call describes its batch with a table of int32, one line for each sequence.
+ROW = 0  # of the cache, or of the caller's keys
+START = 1  # where its tokens begin in q, k, v and out: not 0 when sequences are packed end to end
+QUERIES = 2
+KEYS = 3  # with the new ones
+NEW = 4  # keys to append
+Q_POSITION = 5  # of the first query, in the rotary table
+K_POSITION = 6  # of the first new key
+FIELDS = 8
+
+# An int8 cache keeps four 32-bit words for each token and head. An outlier is a float32 whose low byte is
+# replaced by its channel; that channel's code is 0.
+K_SCALE, OUTLIERS, V_SCALE, META_WORDS = 0, 1, 3, 4
+
+
+def sequence_table(row: object, queries: object, keys: np.ndarray, new: object, position: object) -> np.ndarray:
+    table = np.zeros((len(keys), FIELDS), np.int32)
+    table[:, ROW], table[:, QUERIES], table[:, KEYS], table[:, NEW] = row, queries, keys, new
+    table[:, Q_POSITION] = table[:, K_POSITION] = position
+    return table
+
+
+class Extent(NamedTuple):
+    """Upper bounds on a sequence table. Steps built for an extent serve any table within it."""
+
+    batch: int
+    queries: int
+    new: int
+    keys: int
+
+    @classmethod
+    def of(cls, table: np.ndarray) -> "Extent":
+        most = table.max(axis=0, initial=0).tolist()
+        return cls(len(table), most[QUERIES], most[NEW], most[KEYS])
+
+
+class Pool(NamedTuple):
+    """Keys or values. Slot s of a page is in block s // BLOCK. Strides are in bytes."""
+
+    data: Bytes
+    dtype: int
+    page_stride: int
+    head_stride: int
+    block_stride: int
+    token_stride: int
+    dim_stride: int
+
+
+NO_POOL = Pool(None, 0, 0, 0, 0, 0, 0)
+
+
+class Store(NamedTuple):
+    """Where a layer's keys and values are. Without a page table, a row is one page."""
+
+    k: Pool
+    v: Pool
+    meta: Floats  # (page, head, META_WORDS, slot), for int8
+    pages: Ints  # (row, pages_stride)
+    pages_stride: int
+    page_size: int
+    n_kv_heads: int
+    head_dim: int
+    padded: int  # whether rows of the pools can be read up to a multiple of 16 elements, as zeros
+
+
+class Rope(NamedTuple):
+    """Channel j is paired with j + half, in runs of 2 * half, up to `dim`."""
+
+    table: Floats  # (position, cos or sin, dim)
+    dim: int
+    half: int
+
+
+NO_ROPE = Rope(None, 0, 0)
+
+
+class Scoring(NamedTuple):
+    """From a dot product to a logit, in this order."""
+
+    scale: float
+    softcap: float = 0.0
+    slopes: Floats = None  # (batch or 1, n_heads)
+    slopes_stride: int = 0
+    mask: Heads = NO_HEADS  # (batch, query, head, key)
+    causal: int = 0
+    window: int = 0
+    sinks: Floats = None
+
+
+class AppendArgs(NamedTuple):
+    k: Heads
+    v: Heads  # may be absent, to only rotate
+    store: Store
+    sequences: Ints
+    rope: Rope
+    tokens: int  # the most that a sequence appends
+
+
+class AttendArgs(NamedTuple):
+    q: Heads
+    out: Heads
+    lse: Heads  # float32 with a last axis of 1; may be absent
+    store: Store
+    sequences: Ints
+    rope: Rope
+    scoring: Scoring
+    group: int  # query heads that share a key head
+
+
+class MergeArgs(NamedTuple):
+    """Two results over disjoint keys. All are contiguous, with `rows` rows."""
+
+    o1: Bytes
+    o2: Bytes
+    out: Bytes
+    lse1: Floats
+    lse2: Floats
+    lse: Floats
+    dtype: int
+    rows: int
+    head_dim: int

@@ -1,0 +1,7 @@
+"""The CPU back end of `attention`: each function returns the steps of one operation."""
+
+from octavo.attention.cpu.append import append
+from octavo.attention.cpu.attend import attend
+from octavo.attention.cpu.state import merge
+
+__all__ = ["append", "attend", "merge"]

@@ -1,0 +1,71 @@
+"""Rotating, encoding and storing new keys and values. A task is one token, with all its heads."""
+
+import math
+
+from numba import float32, int32
+
+from octavo.attention.args import FIELDS, K_POSITION, K_SCALE, KEYS, NEW, OUTLIERS, ROW, START, V_SCALE, AppendArgs
+from octavo.attention.cpu.access import head_at, locate, meta_at, read_rotated, slot_at
+from octavo.core.cpu.convert import largest_magnitude, read_floats, write_floats
+from octavo.core.cpu.jit import Const, Kernel, function, inline
+from octavo.core.cpu.pointers import Pointer, address_of, cast
+from octavo.core.cpu.simd import PANEL, load, maximum, minimum, store, where
+from octavo.core.cpu.threads import Step
+from octavo.core.cpu.vmath import MAGNITUDE, ROUNDER
+from octavo.core.dtypes import I8
+
+
+def append(args: AppendArgs, batch: int) -> list[Step]:
+    store = args.store
+    least = 1 + 4096 // (store.n_kv_heads * store.head_dim)
+    return [Step(append_tokens[int(store.k.dtype == I8)], args, batch * args.tokens, least)]
+
+
+@inline
+def _take_outlier(values: Pointer, count: int) -> int:
+    """Zero the channel of largest magnitude, the first of a tie, and return its word."""
+    bits, best = cast(values, int32), 0
+    for i in range(1, count):
+        if bits[i] & MAGNITUDE > bits[best] & MAGNITUDE:
+            best = i
+    word = bits[best] & ~0xFF | best
+    bits[best] = 0
+    return word
+
+
+@function
+def _round_to_codes(values: Pointer, count: int) -> float:
+    """Replace values with int8 codes, and return their scale: NaN if any is not finite."""
+    largest = largest_magnitude(values, count)
+    scale = largest / float32(127) if largest < math.inf else float32(math.nan)
+    for i in range(0, count, PANEL):
+        ratio = load(values + i, PANEL) / scale
+        ratio = where(ratio == ratio, ratio, 0.0)
+        store(values + i, minimum(maximum(ratio, -127.0), 127.0) + ROUNDER - ROUNDER)
+    return scale
+
+
+@Kernel
+def append_tokens(a: AppendArgs, first: int, last: int, scratch: Pointer, int8: Const) -> None:
+    s, values = a.store, cast(scratch, float32)
+    for task in range(first, last):
+        index, token = divmod(task, a.tokens)
+        sequence = a.sequences + index * FIELDS
+        if token >= sequence[NEW]:
+            continue
+        page, slot = locate(s, sequence[ROW] + 0, sequence[KEYS] - sequence[NEW] + token)
+        for head in range(s.n_kv_heads):
+            meta = meta_at(s, page, head, slot)
+            at = head_at(a.k, index, sequence[START] + token, head)
+            read_rotated(a.k, at, s.head_dim, a.rope, sequence[K_POSITION] + token, values)
+            if int8:
+                for word in range(OUTLIERS, V_SCALE):
+                    cast(meta, int32)[word * s.page_size] = _take_outlier(values, s.head_dim)
+                meta[K_SCALE * s.page_size] = _round_to_codes(values, s.head_dim)
+            write_floats(slot_at(s.k, page, head, slot), s.k.dtype, s.k.dim_stride, s.head_dim, values)
+            if address_of(a.v.data):
+                at = head_at(a.v, index, sequence[START] + token, head)
+                read_floats(at, a.v.dtype, a.v.dim_stride, s.head_dim, values)
+                if int8:
+                    meta[V_SCALE * s.page_size] = _round_to_codes(values, s.head_dim)
+                write_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.head_dim, values)

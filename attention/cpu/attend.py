@@ -1,0 +1,229 @@
+"""Attention's outer loops. A task is one key head against a block of rows, a row being a (token, head).
+
+The heads that share a key head are rows of the same block, so keys and values are read once. Each tile of
+keys yields a softmax state of its own, and states are folded in key order. When there are too few blocks to
+occupy the threads, as in decoding, tiles become tasks and a second step does the same folds: same bits.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import float32
+
+from octavo.attention.args import FIELDS, KEYS, MAX_HEAD_DIM, Q_POSITION, QUERIES, ROW, START, AttendArgs, Extent
+from octavo.attention.cpu.access import head_at, read_rotated
+from octavo.attention.cpu.operands import (
+    BUFFER_FLOATS, FEW_ROWS, SCORES, TALL_ROWS, TILE, Buffers, carve_buffers, keys_are_blocked, list_blocks, score,
+    stage_keys, stage_meta, stage_values, values_are_rows, weigh,
+)
+from octavo.attention.cpu.softmax import adjust, exponentiate, restore_keys, scale_for_values
+from octavo.attention.cpu.state import LARGEST, SUM, VALUES, clear, finish, fold
+from octavo.core.cpu.convert import fill
+from octavo.core.cpu.count import get_num_threads
+from octavo.core.cpu.jit import Const, Kernel, function, inline
+from octavo.core.cpu.pointers import Pointer, address_of, cast
+from octavo.core.cpu.simd import PANEL, load, store
+from octavo.core.cpu.target import TILE_COLS
+from octavo.core.cpu.threads import SCRATCH_BYTES, Step
+from octavo.core.device import Workspace
+from octavo.core.dtypes import F32, F64, I8
+from octavo.core.records import Floats
+
+BLOCK_ROWS = 192  # at most: enough that staging a tile takes 2% of the time
+IN_PLACE_ROWS = 12
+SPLIT_ROWS = 32  # at most, which bounds the states that a split keeps
+_ROW_FLOATS = VALUES + MAX_HEAD_DIM
+assert 4 * (BUFFER_FLOATS + (2 * BLOCK_ROWS + 3 * TALL_ROWS + 1) * _ROW_FLOATS) <= SCRATCH_BYTES
+
+
+class PlanArgs(NamedTuple):
+    call: AttendArgs
+    width: int  # head_dim, padded
+    block_rows: int
+    blocks: int  # of rows, for a sequence and key head
+    splits: int  # tiles for a block if they are tasks; else 0
+    parts: Floats  # (sequence, key head, split, row, state)
+
+
+class Block(NamedTuple):
+    """The rows of one task."""
+
+    index: int  # of the sequence
+    sequence: Pointer
+    head: int  # the key head
+    first: int
+    rows: int
+
+
+def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]:
+    store, threads = args.store, get_num_threads()
+    width = -(-store.head_dim // TILE_COLS) * TILE_COLS
+    rows, pairs = extent.queries * args.group, extent.batch * store.n_kv_heads
+    kernel = attend_blocks[F32 if store.k.dtype == F64 else store.k.dtype]
+    tiles = -(-extent.keys // TILE)
+    if args.scoring.window:
+        tiles = min(tiles, (args.scoring.window + extent.queries) // TILE + 2)
+    if rows <= SPLIT_ROWS and tiles > 1 and threads > 1 and pairs < 8 * threads:
+        parts = workspace.array("attention parts", (pairs, tiles, rows, VALUES + width), np.float32)
+        plan = PlanArgs(args, width, rows, 1, tiles, parts)
+        return [Step(kernel, plan, pairs * tiles), Step(fold_splits[0], plan, pairs, least=1 + 64 // (tiles * rows))]
+    blocks = max(-(-rows // BLOCK_ROWS), min(-(-4 * threads // pairs), -(-rows // SPLIT_ROWS)))
+    block_rows = min(-(-rows // (blocks * TALL_ROWS)) * TALL_ROWS, BLOCK_ROWS)
+    plan = PlanArgs(args, width, block_rows, -(-rows // block_rows), 0, None)
+    return [Step(kernel, plan, pairs * plan.blocks, most=1)]
+
+
+@inline
+def _block(p: PlanArgs, task: int) -> Block:
+    """A head's last rows come first: under a causal mask they take longest."""
+    a = p.call
+    pair, block = divmod(task, p.blocks)
+    index, head = divmod(pair, a.store.n_kv_heads)
+    sequence, first = a.sequences + index * FIELDS, (p.blocks - 1 - block) * p.block_rows
+    return Block(index, sequence, head, first, min(p.block_rows, sequence[QUERIES] * a.group - first))
+
+
+@inline
+def _visible(a: AttendArgs, b: Block, token: int) -> tuple[int, int]:
+    """The keys lo..hi-1 that a query sees. Both ends grow with the token."""
+    keys = b.sequence[KEYS] + 0
+    hi = max(keys - b.sequence[QUERIES] + token + 1, 0) if a.scoring.causal else keys
+    return max(hi - a.scoring.window, 0) if a.scoring.window else 0, hi
+
+
+@inline
+def _span(a: AttendArgs, b: Block) -> tuple[int, int]:
+    """The keys that any row of a block sees."""
+    return _visible(a, b, b.first // a.group)[0], _visible(a, b, (b.first + b.rows - 1) // a.group)[1]
+
+
+@function
+def _load_queries(a: AttendArgs, b: Block, q: Pointer, stride: int) -> None:
+    for r in range(b.rows):
+        token, member = divmod(b.first + r, a.group)
+        at, row = head_at(a.q, b.index, b.sequence[START] + token, b.head * a.group + member), q + r * stride
+        read_rotated(a.q, at, a.store.head_dim, a.rope, b.sequence[Q_POSITION] + token, row)
+        for i in range(0, a.store.head_dim, PANEL):
+            store(row + i, load(row + i, PANEL) * a.scoring.scale)
+    fill(q + b.rows * stride, TALL_ROWS * stride, float32(0))
+
+
+@inline
+def _begin(a: AttendArgs, b: Block, r: int, state: Pointer, width: int) -> None:
+    clear(state, width)
+    if address_of(a.scoring.sinks):
+        state[LARGEST], state[SUM] = a.scoring.sinks[b.head * a.group + (b.first + r) % a.group], 1
+
+
+@inline
+def _write(a: AttendArgs, b: Block, r: int, state: Pointer) -> None:
+    token, member = divmod(b.first + r, a.group)
+    token, head = b.sequence[START] + token, b.head * a.group + member
+    lse = finish(state, a.store.head_dim, head_at(a.out, b.index, token, head), a.out.dtype, a.out.dim_stride)
+    if address_of(a.lse.data):
+        cast(head_at(a.lse, b.index, token, head), float32)[0] = lse
+
+
+@inline
+def _attend_rows(
+    a: AttendArgs, b: Block, base: int, q: Pointer, parts: Pointer, stride: int, scores: Pointer, buffers: Buffers,
+    keys_in_place: bool, values_in_place: bool, dtype: Const,
+) -> None:  # fmt: skip
+    """The states of one register tile of rows, `b`, over the tile of keys from `base`."""
+    o, dim, step = a.scoring, a.store.head_dim, a.store.v.token_stride
+    token, member = divmod(b.first, a.group)
+    top_lo, top_hi = _visible(a, b, token)
+    bottom_lo, bottom_hi = _visible(a, b, (b.first + b.rows - 1) // a.group)
+    score(q, stride, b.rows, dim, max(top_lo - base, 0), min(bottom_hi - base, TILE), scores, buffers, keys_in_place, dtype)
+    # Keys that all the rows see are weighed together, and the few before and after them row by row, so
+    # that no row touches a value that it cannot see.
+    shared_lo = min(max(bottom_lo - base, 0), TILE)
+    shared_hi = max(min(top_hi - base, TILE), shared_lo)
+    for r in range(b.rows):
+        row, part = scores + r * SCORES, parts + r * stride
+        lo, hi = _visible(a, b, token)
+        lo, hi = max(lo - base, 0), min(hi - base, TILE)
+        clear(part, stride - VALUES)
+        if lo < hi:
+            if dtype == I8:
+                restore_keys(row, lo, hi, buffers.meta, q + r * stride)
+            if o.softcap or address_of(o.slopes) or address_of(o.mask.data):
+                position = b.sequence[KEYS] - b.sequence[QUERIES] + token
+                adjust(row, lo, hi, o, b.index, token, b.head * a.group + member, base, position, buffers.spare)
+            exponentiate(row, lo, hi, part)
+            if dtype == I8:
+                scale_for_values(row, lo, hi, buffers.meta)
+            if lo < shared_lo:
+                weigh(row, 1, dim, lo, min(hi, shared_lo), part + VALUES, 0, buffers, step, values_in_place, dtype)
+        token, member = (token + 1, 0) if member + 1 == a.group else (token, member + 1)
+    weigh(scores, b.rows, dim, shared_lo, shared_hi, parts + VALUES, stride, buffers, step, values_in_place, dtype)
+    if bottom_hi - base > shared_hi:
+        for r in range(b.rows):
+            hi = min(_visible(a, b, (b.first + r) // a.group)[1] - base, TILE)
+            weigh(scores + r * SCORES, 1, dim, shared_hi, hi, parts + (r * stride + VALUES), 0, buffers, step, values_in_place, dtype)
+
+
+@Kernel
+def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: Const) -> None:
+    p, call, s, stride = a, a.call, a.call.store, VALUES + a.width
+    scores = cast(scratch, float32)
+    parts = scores + TALL_ROWS * SCORES
+    q = parts + TALL_ROWS * stride
+    states = q + (p.block_rows + TALL_ROWS) * stride
+    buffers = carve_buffers(states + p.block_rows * stride, p.width)
+    for task in range(first, last):
+        unit, split = divmod(task, max(p.splits, 1))
+        b = _block(p, unit)
+        if b.rows <= 0:
+            continue
+        row = b.sequence[ROW] + 0
+        lo, hi = _span(call, b)
+        start, stop = lo // TILE * TILE, hi
+        if p.splits:
+            start += split * TILE
+            stop = min(start + TILE, hi)
+        if split == 0 or task == first:
+            _load_queries(call, b, q, stride)
+        if not p.splits:
+            for r in range(b.rows):
+                _begin(call, b, r, states + r * stride, p.width)
+        few = b.rows <= IN_PLACE_ROWS and s.k.dtype == dtype
+        keys_in_place, values_in_place = few and keys_are_blocked(s), few and values_are_rows(s)
+        height = FEW_ROWS if few else TALL_ROWS
+        for base in range(start, stop, TILE):
+            tile_lo, tile_hi = max(lo - base, 0), min(hi - base, TILE)
+            if few:
+                list_blocks(s, row, b.head, base, tile_lo, tile_hi, hi, buffers.blocks)
+            if not keys_in_place:
+                stage_keys(s, row, b.head, base, tile_lo, tile_hi, buffers)
+            if not values_in_place:
+                stage_values(s, row, b.head, base, tile_lo, tile_hi, buffers)
+            if dtype == I8:
+                stage_meta(s, row, b.head, base, tile_lo, tile_hi, buffers)
+            r = 0
+            while r < b.rows:
+                rows = Block(b.index, b.sequence, b.head, b.first + r, min(height, b.rows - r))
+                _attend_rows(call, rows, base, q + r * stride, parts, stride, scores, buffers, keys_in_place, values_in_place, dtype)
+                if not p.splits:
+                    for i in range(rows.rows):
+                        fold(states + (r + i) * stride, parts + i * stride, p.width)
+                else:
+                    for i in range(0, rows.rows * stride, PANEL):
+                        store(p.parts + ((task * p.block_rows + r) * stride + i), load(parts + i, PANEL))
+                r += height
+        if not p.splits:
+            for r in range(b.rows):
+                _write(call, b, r, states + r * stride)
+
+
+@Kernel
+def fold_splits(a: PlanArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
+    state, stride = cast(scratch, float32), VALUES + a.width
+    for unit in range(first, last):
+        b = _block(a, unit)
+        lo, hi = _span(a.call, b)
+        for r in range(b.rows):
+            _begin(a.call, b, r, state, a.width)
+            for split in range(-(-hi // TILE) - lo // TILE):
+                fold(state, a.parts + ((unit * a.splits + split) * a.block_rows + r) * stride, a.width)
+            _write(a.call, b, r, state)

@@ -1,0 +1,155 @@
+"""The rows of a cache: their lengths and pages, which any number of layers share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from octavo.attention.args import BLOCK, MAX_HEAD_DIM, Store
+from octavo.attention.pages import CallerPages, PagePool
+from octavo.attention.storage import Storage
+from octavo.core import checks
+from octavo.core.device import Device
+from octavo.core.dispatch import host_integers
+from octavo.core.dtypes import dtype_named
+
+CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
+MAX_TOKENS = 2**30
+
+
+def per_row(op: str, name: str, value: Any, rows: int, most: int = MAX_TOKENS) -> np.ndarray:
+    """One integer for each row, from an array, a list, or one int for all."""
+    array = host_integers(op, name, value, 0, most)
+    if array.shape not in ((), (rows,)):
+        raise ValueError(f"{op}: {name} must have shape ({rows},); got {array.shape}")
+    return array if array.ndim else np.full(rows, array)
+
+
+class CacheRows:
+    """One thread uses a cache at a time."""
+
+    def _allocate(
+        self,
+        op: str,
+        home: Device,
+        shapes: list[tuple[int, int]],
+        batch: int,
+        capacity: int,
+        dtype: Any,
+        page_size: int | None,
+        n_pages: int | None,
+    ) -> None:
+        """Own storage for layers with the given (n_kv_heads, head_dim)."""
+        batch, capacity = checks.integer(op, "batch", batch), checks.integer(op, "capacity", capacity, 0, MAX_TOKENS)
+        dtype = dtype_named(op, "dtype", dtype, CACHE_DTYPES)
+        shapes = [
+            (checks.integer(op, "n_kv_heads", heads, 1), checks.integer(op, "head_dim", dim, 1, MAX_HEAD_DIM))
+            for heads, dim in shapes
+        ]
+        if page_size is None:
+            if n_pages is not None:
+                raise ValueError(f"{op}: n_pages needs a page_size")
+            count, slots = batch, -(-capacity // BLOCK) * BLOCK
+        else:
+            slots = checks.integer(op, "page_size", page_size, 1, MAX_TOKENS)
+            count = batch * -(-capacity // slots) if n_pages is None else checks.integer(op, "n_pages", n_pages)
+        with home.current():
+            layers = [Storage.allocate(home, count, slots, heads, dim, dtype) for heads, dim in shapes]
+            pages = None if page_size is None else PagePool(batch, capacity, slots, count)
+            self._adopt(home, layers, np.zeros(batch, np.int64), capacity, pages)
+
+    def _adopt(
+        self, home: Device, layers: list[Storage], lengths: np.ndarray, capacity: int, pages: PagePool | CallerPages | None
+    ) -> None:
+        self._home, self._layers, self._lengths, self._capacity, self._pages = home, layers, lengths, capacity, pages
+        self._table = None if pages is None else home.upload(pages.table)
+        self._table_version = 0
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens in each row, as a new NumPy array."""
+        return self._lengths.copy()
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that a row can hold."""
+        return self._capacity
+
+    @property
+    def device(self) -> str:
+        return self._home.name
+
+    @property
+    def free_pages(self) -> int | None:
+        """Pages that no row holds; None unless the cache owns a page pool."""
+        return None if self._pages is None else self._pages.free
+
+    def truncate(self, lengths: Any) -> None:
+        """Keep the first `lengths` tokens (an int, or one a row). It is then as if the rest had never come."""
+        wanted = per_row("truncate", "lengths", lengths, len(self._lengths))
+        for row in np.flatnonzero(wanted > self._lengths)[:1]:
+            raise ValueError(f"truncate: row {row} holds {self._lengths[row]} tokens; cannot keep {wanted[row]}")
+        for row in np.flatnonzero(wanted < self._lengths).tolist():
+            self._shrink(row, int(wanted[row]))
+
+    def reset(self) -> None:
+        """Empty every row."""
+        self.truncate(0)
+
+    def fork(self, src: int, dst: int) -> None:
+        """Make row `dst` a copy of row `src`. A paged cache shares the pages until either row writes."""
+        src = checks.integer("fork", "src", src, 0, len(self._lengths) - 1)
+        dst = checks.integer("fork", "dst", dst, 0, len(self._lengths) - 1)
+        if src == dst:
+            return
+        if self._pages is None:
+            self._copy_page(src, dst, int(self._lengths[src]))
+        else:
+            self._pages.share("fork", src, dst)
+        self._lengths[dst] = self._lengths[src]
+
+    def _shrink(self, row: int, length: int) -> None:
+        self._lengths[row] = length
+        if self._pages is not None:
+            self._pages.shrink(row, length)
+
+    def _copy_page(self, source: int, target: int, slots: int) -> None:
+        with self._home.current():
+            for layer in self._layers:
+                layer.copy_page(source, target, slots)
+
+    def _store(self, layer: int) -> Store:
+        return self._layers[layer].store(self._table)
+
+    def _select(self, op: str, rows: Any, batch: int, distinct: bool = True) -> np.ndarray:
+        """The cache rows of a batch."""
+        if rows is None:
+            if batch != len(self._lengths):
+                raise ValueError(f"{op}: the batch has {batch} rows and the cache {len(self._lengths)}; pass rows=")
+            return np.arange(batch)
+        chosen = per_row(op, "rows", rows, batch, len(self._lengths) - 1)
+        if distinct and len(set(chosen.tolist())) < batch:
+            raise ValueError(f"{op}: rows must differ when appending; got {chosen.tolist()}")
+        return chosen
+
+    @contextmanager
+    def _growing(self, op: str, rows: np.ndarray, counts: np.ndarray) -> Iterator[np.ndarray]:
+        """Make room, and yield the rows' lengths so far. They grow only if the body succeeds."""
+        past = self._lengths[rows]
+        for i in np.flatnonzero(past + counts > self._capacity)[:1]:
+            raise ValueError(f"{op}: {counts[i]} new tokens at position {past[i]} overflow a cache of {self._capacity}")
+        self._home.refuse_capture(op, "a cache keeps its lengths on the host")
+        copies = [] if self._pages is None else self._pages.prepare(op, rows, past, counts)
+        try:
+            for page_copy in copies:
+                self._copy_page(*page_copy)
+            if self._pages is not None and self._table_version != self._pages.version:
+                self._home.write(self._table, self._pages.table)
+                self._table_version = self._pages.version
+            yield past
+        except BaseException:
+            for row, length in zip(rows.tolist(), past.tolist(), strict=True):
+                self._shrink(row, length)
+            raise
+        self._lengths[rows] = past + counts

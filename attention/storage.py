@@ -1,0 +1,82 @@
+"""The arrays that hold one layer's keys and values: ours, laid out for the device, or the caller's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from octavo.attention.args import BLOCK, K_SCALE, META_WORDS, NO_POOL, OUTLIERS, V_SCALE, Pool, Store
+from octavo.core.device import Device
+from octavo.core.dtypes import CODES, INT8, DType
+from octavo.core.records import Array
+
+
+def _pool(array: Array | None) -> Pool:
+    if array is None:
+        return NO_POOL
+    if array.ndim == 5:
+        page, block, token, head, dim = array.strides
+    else:
+        page, token, head, dim = array.strides
+        block = BLOCK * token
+    return Pool(array, CODES[array.dtype], page, head, block, token, dim)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """`k` and `v` are views as (page, slot, head, dim), or (page, block, slot in block, head, dim)."""
+
+    k: Array
+    v: Array | None
+    meta: Array | None = None  # (page, slot, head, META_WORDS)
+    padded: bool = False
+
+    @classmethod
+    def allocate(cls, device: Device, pages: int, slots: int, heads: int, dim: int, dtype: DType) -> "Storage":
+        """A head's tokens are contiguous. On the CPU, keys are transposed within blocks where the pages
+        allow it, so that one vector holds a channel of 16 keys and a score needs no horizontal sum.
+        """
+
+        def rows() -> Array:
+            array = device.zeros((pages, heads, slots, -(-dim // 16) * 16), dtype)
+            return array.transpose(0, 2, 1, 3)[..., :dim]
+
+        if device.kind == "cpu" and slots % BLOCK == 0:
+            k = device.zeros((pages, heads, slots // BLOCK, dim, BLOCK), dtype).transpose(0, 2, 4, 1, 3)
+        else:
+            k = rows()
+        meta = None
+        if dtype == INT8:
+            meta = device.zeros((pages, heads, META_WORDS, slots), np.float32).transpose(0, 3, 1, 2)
+        return cls(k, rows(), meta, padded=True)
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [array for array in (self.k, self.v, self.meta) if array is not None]
+
+    def store(self, pages: Array | None = None) -> Store:
+        slots = self.k.shape[1] * (BLOCK if self.k.ndim == 5 else 1)
+        stride = 0 if pages is None else pages.shape[1]
+        return Store(_pool(self.k), _pool(self.v), self.meta, pages, stride, slots, *self.k.shape[-2:], self.padded)
+
+    def copy_page(self, source: int, target: int, slots: int) -> None:
+        for array in self.arrays:
+            used = -(-slots // BLOCK) if array.ndim == 5 else slots
+            array[target, :used] = array[source, :used]
+
+    def read(self, device: Device, pages: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first `length` tokens of `pages` in host memory, as (token, head, dim); int8 as float32."""
+
+        def tokens(array: Array) -> np.ndarray:
+            used = -(-length // BLOCK) if array.ndim == 5 else length
+            parts = [device.download(array[page, :used]).reshape(-1, *array.shape[-2:]) for page in pages]
+            return np.concatenate([np.empty((0, *array.shape[-2:]), array.dtype), *parts])[:length]
+
+        k, v = tokens(self.k), tokens(self.v)
+        if self.meta is None:
+            return k, v
+        meta = tokens(self.meta)
+        k, v = k * meta[..., K_SCALE, None], v * meta[..., V_SCALE, None]
+        token, head = np.indices(k.shape[:2])
+        for word in np.moveaxis(meta[..., OUTLIERS:V_SCALE].view(np.int32), -1, 0):
+            k[token, head, word & 0xFF] += (word & ~0xFF).view(np.float32)
+        return k, v

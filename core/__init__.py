@@ -1,0 +1,1 @@
+"""Dispatch, dtypes, argument records and the two runtimes. Nothing here knows an operation."""

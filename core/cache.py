@@ -1,0 +1,100 @@
+"""The disk cache of compiled kernels, for both back ends.
+
+Entries are keyed on every source file of the kernel folders, so an edit to a callee in another file takes
+effect, which Numba's own cache misses. One entry is one file, written atomically and checksummed:
+processes that start cold together, or are killed, leave nothing that is loaded by mistake.
+"""
+
+import hashlib
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+KERNEL_FOLDERS = ("core", "quant", "attention", "transformer")
+DIGEST_BYTES = 32
+
+
+def folder_path(folder: str) -> Path:
+    spec = find_spec(f"octavo.{folder}")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+@cache
+def sources_digest(kind: str) -> str:
+    """A digest of all that the kernels of one back end, "cpu" or "cuda", can depend on."""
+    digest = hashlib.sha256()
+    for folder in map(folder_path, KERNEL_FOLDERS):
+        for path in sorted([*folder.glob("*.py"), *folder.glob(f"{kind}/*.*")]):
+            if path.suffix in (".py", ".cu", ".cuh") and path.is_file():
+                digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def _is_private(path: Path) -> bool:
+    """Whether only this user can put files there: the cache holds code that will run."""
+    status = path.lstat()
+    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+
+
+@cache
+def directories() -> tuple[Path, ...]:
+    """Where entries are looked for, in order. New ones go to the first that can be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    preferred = Path(os.environ.get("OCTAVO_CACHE_DIR") or Path(home, "octavo"))
+    with suppress(OSError):
+        preferred.mkdir(parents=True, exist_ok=True)
+        if os.access(preferred, os.W_OK):
+            return (preferred,)
+    with suppress(OSError):
+        fallback = Path(tempfile.gettempdir(), f"octavo-{getattr(os, 'getuid', str)()}")
+        fallback.mkdir(mode=0o700, exist_ok=True)
+        if _is_private(fallback):
+            return preferred, fallback
+    return (preferred,)
+
+
+def entry_name(kind: str, name: str, target: object) -> str:
+    key = hashlib.sha256(repr((sources_digest(kind), target)).encode()).hexdigest()[:20]
+    return f"{kind}-{key}/{name}"
+
+
+def read(entry: str) -> bytes | None:
+    for directory in directories():
+        with suppress(OSError):
+            data = (directory / entry).read_bytes()
+            if hashlib.sha256(data[DIGEST_BYTES:]).digest() == data[:DIGEST_BYTES]:
+                return data[DIGEST_BYTES:]
+    return None
+
+
+def write(entry: str, data: bytes) -> None:
+    """Store an entry if there is anywhere to; without a cache, kernels are compiled by each process."""
+    for directory in directories():
+        path = directory / entry
+        partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            partial.write_bytes(hashlib.sha256(data).digest() + data)
+            partial.replace(path)
+            return
+        except OSError:
+            with suppress(OSError):
+                partial.unlink()
+
+
+compiled: list[str] = []  # the entries that this process had to compile
+
+
+def announce(entry: str) -> None:
+    """Record that `entry` is about to be compiled, and explain the first such pause."""
+    if not compiled:
+        logging.getLogger("octavo").warning(
+            "octavo: compiling kernels for this machine, which can take a minute; later runs load them from %s",
+            directories()[-1],
+        )
+    compiled.append(entry)

@@ -1,0 +1,28 @@
+"""Element types, and the codes by which kernels on both back ends know them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT64: DType = np.dtype(np.float64)
+INT8: DType = np.dtype(np.int8)
+FLOATS = frozenset((FLOAT32, FLOAT16, BFLOAT16, FLOAT64))
+
+# Mirrored by `enum Code` in cuda/common.cuh. I4 is two signed codes a byte, the low nibble first.
+F32, F16, BF16, F64, I8, I4, BOOL = range(7)
+CODES = {FLOAT32: F32, FLOAT16: F16, BFLOAT16: BF16, FLOAT64: F64, INT8: I8, np.dtype(bool): BOOL}
+BITS = {F32: 32, F16: 16, BF16: 16, I8: 8, I4: 4}
+
+
+def dtype_named(op: str, name: str, value: object, allowed: tuple[str, ...]) -> DType:
+    """The dtype that `value` spells, as a string or a NumPy or PyTorch dtype."""
+    spelled = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+    if spelled not in allowed:
+        raise ValueError(f"{op}: {name} must be one of {', '.join(allowed)}; got {value!r}")
+    return BFLOAT16 if spelled == "bfloat16" else np.dtype(spelled)

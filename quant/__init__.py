@@ -1,0 +1,1 @@
+"""Quantized weights: quantize, permute, linear, embedding, foreign formats, and the file format."""

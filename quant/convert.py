@@ -1,0 +1,89 @@
+"""Into and out of the quantized form: `quantize`, `permute`, `dequantize` and `embedding`."""
+
+from typing import Any
+
+import numpy as np
+
+from octavo.core import checks
+from octavo.core.device import Device
+from octavo.core.dispatch import Call, host_integers
+from octavo.core.dtypes import CODES, DType, dtype_named
+from octavo.core.records import Array, matrix
+from octavo.quant import layouts
+from octavo.quant.args import NEAREST, SEARCH, TRIALS, QuantizeArgs
+from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, count_groups
+
+FLOAT_NAMES = ("float32", "float16", "bfloat16")
+
+
+def quantize(w: Any, bits: int = 8, group_size: int | None = None, *, scale_dtype: Any = "float32") -> QuantizedWeight:
+    """Quantize an (n, k) float matrix symmetrically, with a scale per row or per `group_size` columns.
+
+    An int8 scale is the largest magnitude over 127. An int4 scale is searched for the least squared error,
+    and may be negative. Scales are rounded to `scale_dtype` before the codes are chosen; ties go away from 0.
+    """
+    op = "quantize"
+    bits = checks.one_of(op, "bits", bits, CODE_OF_BITS)
+    group_size = checks.one_of(op, "group_size", group_size, GROUP_SIZES)
+    dtype = dtype_named(op, "scale_dtype", scale_dtype, FLOAT_NAMES)
+    with Call(op) as call:
+        w = call.floats("w", w)
+        if w.ndim != 2:
+            raise ValueError(f"{op}: w must have shape (n, k); got {w.shape}")
+        plain = quantize_plain(op, call.device, w, bits, group_size, dtype, SEARCH if bits == 4 else NEAREST)
+        return plain._permuted(call.device.kind)
+
+
+def quantize_plain(
+    op: str, home: Device, w: Array, bits: int, group_size: int | None, scale_dtype: DType, rule: int
+) -> QuantizedWeight:
+    n, k = w.shape
+    groups = count_groups(k, group_size)
+    codes = home.empty((layouts.storage_bytes("plain", n, k, bits),), np.uint8)
+    scales = home.zeros((n, groups), np.float32)
+    trials = home.upload(np.array(TRIALS, np.float32))
+    group = group_size or max(k, 1)
+    args = QuantizeArgs(
+        matrix(w), codes, scales, trials, len(TRIALS), n, k, group, groups, bits, CODES[scale_dtype], rule
+    )
+    home.run(home.kernels("quant").quantize(args))
+    finite = np.isfinite(seen := home.download(scales))
+    if not finite.all():
+        row, group = np.argwhere(~finite)[0]
+        if np.isnan(seen[row, group]):
+            raise ValueError(f"{op}: weights must be finite in float32; output {row} has NaN or infinity")
+        raise ValueError(f"{op}: a scale of output {row} overflows {scale_dtype}; use float32 scales")
+    packed = layouts.pack_scales(home, scales)
+    return QuantizedWeight(home, "plain", codes, packed, (n, k), CODE_OF_BITS[bits], group_size, scale_dtype)
+
+
+def permute(qw: QuantizedWeight, layout: str) -> QuantizedWeight:
+    """The same weight, on the same device, with its bytes in `layout`. Lossless."""
+    checks.instance("permute", "qw", qw, QuantizedWeight)
+    checks.one_of("permute", "layout", layout, layouts.LAYOUTS)
+    layouts.check_holds("permute", layout, *qw.shape, qw.bits)
+    with qw._home.current():
+        return qw._permuted(layout)
+
+
+def dequantize(qw: QuantizedWeight) -> Any:
+    """The (n, k) float32 matrix that `qw` means, on its device."""
+    home = checks.instance("dequantize", "qw", qw, QuantizedWeight)._home
+    with home.current():
+        out = home.empty(qw.shape, np.float32)
+        home.run(qw._decode(out))
+        return out
+
+
+def embedding(ids: Any, qw: QuantizedWeight) -> Any:
+    """`dequantize(qw)[ids]`, decoding only those rows. `ids` is an int, a list, or an array on qw's device."""
+    op = "embedding"
+    n, k = checks.instance(op, "qw", qw, QuantizedWeight).shape
+    with Call(op) as call:
+        if hasattr(ids, "__dlpack_device__"):
+            ids = call.array("ids", ids)
+        call.on("qw", qw._home)
+        rows = host_integers(op, "ids", ids, 0, n - 1)
+        out = call.device.empty((rows.size, k), np.float32)
+        call.device.run(qw._decode(out, call.device.upload(rows.astype(np.int32).ravel())))
+        return call.result(out.reshape(*rows.shape, k))

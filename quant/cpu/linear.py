@@ -1,0 +1,137 @@
+"""The product's outer loops. A task is ROW_UNIT output columns of one block of rows.
+
+A few rows are limited by memory, and stream the weights once. Many rows are limited by arithmetic: a piece
+of a panel stays in L1 while the row block, which stays in L2, passes it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import float32
+
+from octavo.core.cpu import target
+from octavo.core.cpu.convert import fill
+from octavo.core.cpu.count import get_num_threads
+from octavo.core.cpu.jit import Const, Kernel, inline
+from octavo.core.cpu.pointers import Pointer, cast
+from octavo.core.cpu.target import TILE_COLS
+from octavo.core.cpu.threads import SCRATCH_BYTES, Step
+from octavo.core.device import Workspace
+from octavo.core.dtypes import I4, I8
+from octavo.core.records import Array, matrix
+from octavo.quant.args import SWIGLU, Epilogue, Packed
+from octavo.quant.cpu.epilogue import finish_row
+from octavo.quant.cpu.staging import StageArgs, Staged, stage_rows
+from octavo.quant.cpu.tile import STEP, TOTALS, multiply_tile, step_bytes
+from octavo.quant.layouts import K_UNIT, PANEL, ROW_UNIT, round_up
+import os
+def _e(n,d): return int(os.environ.get(n,d))
+# With six rows on AVX2 the product needs all 16 registers, and LLVM spills; five also measured faster.
+TILE_ROWS = 5 if (target.TILE_ROWS, target.REGISTERS) == (6, 16) else target.TILE_ROWS
+MAX_BLOCK = 128
+BLOCK_ROWS = _e("BR",120)  # at most; a multiple of every TILE_ROWS
+MAX_UNITS = TOTALS // ROW_UNIT - 1  # a gate's partner columns may straddle one unit more
+SHORT_ROWS = min(4, TILE_ROWS)  # a second tile height, so that fewer rows are wasted
+PIECE_BYTES = _e("CH",8192)  # with the next piece, half of a 32 KiB L1
+AHEAD = _e("AH",1024)  # bytes
+TOTALS_SIZE = (BLOCK_ROWS + 8) * TOTALS
+assert 4 * (2 * TOTALS_SIZE + 2 * TOTALS) <= SCRATCH_BYTES
+
+
+class ProductArgs(NamedTuple):
+    x: Staged
+    weight: Packed
+    epilogue: Epilogue
+    m: int
+    block_rows: int
+    units: int
+
+
+def linear(workspace: Workspace, x: Array, weight: Packed, code: int, epilogue: Epilogue, exact: bool) -> list[Step]:
+    m, k = x.shape
+    exact = exact or code not in (I8, I4)
+    padded = round_up(k, K_UNIT["cpu"])
+    block = min(weight.group, MAX_BLOCK)
+    blocks = -(-padded // block)
+    stride = (padded if exact else padded // 2) + PANEL  # an odd number of lines keeps rows in different sets
+    slack = m + 8  # a tile may read, and waste, rows past the last
+    words = workspace.array("staged", (slack, stride), np.int32)
+    staged = Staged(words, workspace.array("staged scales", (slack, blocks), np.float32), stride, blocks, block.bit_length() - 1, padded)
+
+    units = -(-epilogue.width // ROW_UNIT)
+    row_blocks = max(-(-m // BLOCK_ROWS), min(2 * get_num_threads() // units, m // (4 * TILE_ROWS)))
+    block_rows = round_up(-(-m // row_blocks), TILE_ROWS)
+    args = ProductArgs(staged, weight, epilogue, m, block_rows, units)
+    kernel = product_exact if exact else product_fast
+    return [
+        Step(stage_rows[int(exact)], StageArgs(matrix(x), k, staged), m, least=1 + 8192 // (k + 1)),
+        Step(kernel[code], args, -(-m // block_rows) * units, least=1 + 512 // (m * k + 1)),
+    ]
+
+
+@inline
+def _stream(a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const) -> None:
+    """One or two rows against two panels at a time, which the memory system fetches as two streams."""
+    x, w, step = a.x, a.weight, step_bytes(code)
+    for p in range(0, panels, 2):
+        if rows == 1:
+            multiply_tile(x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 1, ROW_UNIT, code, exact)
+        else:
+            multiply_tile(x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 2, ROW_UNIT, code, exact)
+
+
+@inline
+def _reuse(a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const) -> None:
+    """Every row tile against a piece of a panel that stays in L1; each fetches its share of the next piece."""
+    x, w = a.x, a.weight
+    tiles, step, across = -(-rows // TILE_ROWS), step_bytes(code), TILE_COLS // PANEL
+    chunk = x.k if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
+    for start in range(0, x.k, chunk):
+        stop = min(start + chunk, x.k)
+        piece = (stop - start) // STEP * step
+        for p in range(0, panels, across):
+            following = across * w.panel_bytes if p + across < panels else piece - p * w.panel_bytes
+            r = 0
+            for tile in range(tiles):
+                ahead = AHEAD if tiles == 1 else following + tile * piece // tiles
+                at = totals + (r * TOTALS + p * PANEL)
+                if rows - r <= (tiles - tile - 1) * TILE_ROWS + SHORT_ROWS:
+                    multiply_tile(x, w, row + r, panel + p, start, stop, ahead, -(-step // tiles), at, SHORT_ROWS, TILE_COLS, code, exact)
+                    r += SHORT_ROWS
+                else:
+                    multiply_tile(x, w, row + r, panel + p, start, stop, ahead, -(-step // tiles), at, TILE_ROWS, TILE_COLS, code, exact)
+                    r += TILE_ROWS
+
+
+@inline
+def _product(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Const, exact: Const) -> None:
+    e, gate = a.epilogue, cast(scratch, float32)
+    up, spare = gate + TOTALS_SIZE, gate + 2 * TOTALS_SIZE
+    while first < last:
+        row_block, unit = divmod(first, a.units)
+        units = min(last - first, a.units - unit, MAX_UNITS)
+        row, col = row_block * a.block_rows, unit * ROW_UNIT
+        rows, count = min(a.block_rows, a.m - row), min(units * ROW_UNIT, e.width - col)
+        for half in range(1 + (e.activation >= SWIGLU)):
+            totals, begin = up if half else gate, half * e.width + col
+            panel = begin // ROW_UNIT * 2
+            panels = -(-(begin + count) // ROW_UNIT) * 2 - panel
+            for r in range(rows):
+                fill(totals + r * TOTALS, panels * PANEL, float32(0))
+            if rows <= 2:
+                _stream(a, row, rows, panel, panels, totals, code, exact)
+            else:
+                _reuse(a, row, rows, panel, panels, totals, code, exact)
+        for r in range(rows):
+            finish_row(e, row + r, col, count, gate + r * TOTALS, up + (r * TOTALS + e.width % ROW_UNIT), spare)
+        first += units
+
+
+@Kernel
+def product_fast(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Const) -> None:
+    _product(a, first, last, scratch, code, 0)
+
+
+@Kernel
+def product_exact(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Const) -> None:
+    _product(a, first, last, scratch, code, 1)
