@@ -9,22 +9,29 @@ from octavo.core.records import NO_HEADS, Bytes, Floats, Heads, Ints
 MAX_HEAD_DIM = 256
 BLOCK = 16  # tokens that a cache keeps together
 
-# A call describes its batch with a table of int32, one line for each sequence.
-ROW = 0  # of the cache, or of the caller's keys
-START = 1  # where its tokens begin in q, k, v and out: not 0 when sequences are packed end to end
-QUERIES = 2
-KEYS = 3  # with the new ones
-NEW = 4  # keys to append
-Q_POSITION = 5  # of the first query, in the rotary table
-K_POSITION = 6  # of the first new key
-FIELDS = 8
+
+class Line(NamedTuple):
+    """A call describes its batch with a table of int32, which has one of these for each sequence."""
+
+    row: int  # of the cache, or of the caller's keys
+    start: int  # where its tokens begin in q, k, v and out: not 0 when sequences are packed end to end
+    queries: int
+    keys: int  # with the new ones
+    new: int  # keys to append
+    q_position: int  # of the first query, in the rotary table
+    k_position: int  # of the first new key
+
+
+ROW, START, QUERIES, KEYS, NEW, Q_POSITION, K_POSITION = range(FIELDS := len(Line._fields))
 
 # An int8 cache keeps four 32-bit words for each token and head. An outlier is a float32 whose low byte is
 # replaced by its channel; that channel's code is 0.
 K_SCALE, OUTLIERS, V_SCALE, META_WORDS = 0, 1, 3, 4
 
 
-def sequence_table(row: object, queries: object, keys: np.ndarray, new: object, position: object) -> np.ndarray:
+def sequence_table(
+    row: object, queries: object, keys: np.ndarray, new: object, position: object
+) -> np.ndarray:
     table = np.zeros((len(keys), FIELDS), np.int32)
     table[:, ROW], table[:, QUERIES], table[:, KEYS], table[:, NEW] = row, queries, keys, new
     table[:, Q_POSITION] = table[:, K_POSITION] = position

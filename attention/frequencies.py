@@ -18,7 +18,9 @@ _REQUIRED = {
 _YARN_OPTIONS = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate")
 
 
-def frequencies(op: str, dim: int, theta: float, scaling: Mapping[str, Any] | None) -> tuple[np.ndarray, float]:
+def frequencies(
+    op: str, dim: int, theta: float, scaling: Mapping[str, Any] | None
+) -> tuple[np.ndarray, float]:
     """Radians a position for each of the dim / 2 pairs, and a gain on cos and sin."""
     base = theta ** (-np.arange(0, dim, 2) / dim)
     if scaling is None:
@@ -43,7 +45,9 @@ def frequencies(op: str, dim: int, theta: float, scaling: Mapping[str, Any] | No
     kept, gain = np.zeros_like(base), 1.0
     if kind == "llama3":
         if p["high_freq_factor"] <= p["low_freq_factor"]:
-            raise ValueError(f"{op}: high_freq_factor must exceed low_freq_factor; got {p['high_freq_factor']}")
+            raise ValueError(
+                f"{op}: high_freq_factor must exceed low_freq_factor; got {p['high_freq_factor']}"
+            )
         turns = base * p[_ORIGINAL] / math.tau
         kept = (turns - p["low_freq_factor"]) / (p["high_freq_factor"] - p["low_freq_factor"])
     elif kind == "yarn":

@@ -7,11 +7,20 @@ from typing import Any
 import numpy as np
 
 from octavo.attention.args import (
-    MAX_HEAD_DIM, Q_POSITION, AppendArgs, AttendArgs, Extent, MergeArgs, Rope, Scoring, Store, sequence_table,
+    MAX_HEAD_DIM,
+    Q_POSITION,
+    AppendArgs,
+    AttendArgs,
+    Extent,
+    MergeArgs,
+    Rope,
+    Scoring,
+    Store,
+    sequence_table,
 )
-from octavo.attention.cache import KVCache, key_value_pair
+from octavo.attention.cache import KVCache
 from octavo.attention.rotary import Rotary, rope_table
-from octavo.attention.rows import MAX_TOKENS, per_row
+from octavo.attention.rows import MAX_TOKENS, key_value_pair, per_row
 from octavo.attention.scoring import checked_mask, plain_scoring, with_head_terms
 from octavo.attention.storage import Storage
 from octavo.core import checks
@@ -70,18 +79,24 @@ def fused_attention(
             if kv_lengths is not None:
                 raise ValueError(f"{op}: kv_lengths is for calls without a cache; truncate the cache instead")
             if given not in (0, tokens) and (q_lengths is not None or rope is not None):
-                raise ValueError(f"{op}: with q_lengths or rope, q and k must have as many tokens; got {tokens} and {given}")
+                raise ValueError(
+                    f"{op}: with q_lengths or rope, q and k must have as many tokens; got {tokens} and {given}"
+                )
             rows = cache._select(op, rows, batch, distinct=given > 0)
             new = queries if given == tokens else np.full(batch, given)
             table = sequence_table(rows, queries, cache._lengths[rows] + new, new, cache._lengths[rows])
         extent = Extent.of(table)
 
-        scoring = plain_scoring(op, head_dim, scale, softcap, cache is not None if causal is None else causal, window)
+        scoring = plain_scoring(
+            op, head_dim, scale, softcap, cache is not None if causal is None else causal, window
+        )
         scoring = with_head_terms(call, scoring, batch, n_heads, alibi_slopes, sinks)
         mask_shape = (batch, n_heads, tokens, given if cache is None else extent.keys)
         scoring = scoring._replace(mask=checked_mask(call, mask, mask_shape, wider=cache is not None))
         first = table[:, Q_POSITION]  # negative where more queries than keys align with the last key
-        rotation = rope_table(op, rope, device, head_dim, int(np.maximum(first + queries, 1 - first).max(initial=0)))
+        rotation = rope_table(
+            op, rope, device, head_dim, int(np.maximum(first + queries, 1 - first).max(initial=0))
+        )
         o = call.output(out, q.shape, q.dtype, {"q": q, "k": k, "v": v, "mask": scoring.mask.data})
         lse = device.empty(q.shape[:3], np.float32) if checks.flag(op, "return_lse", return_lse) else None
 
@@ -94,10 +109,14 @@ def fused_attention(
             arrays = {**written, "q": q, "k": k, "v": v} if extent.new else written
             cache._accept(call, (store.n_kv_heads if k is None else k.shape[2], head_dim), arrays)
         if n_heads % store.n_kv_heads:
-            raise ValueError(f"{op}: n_heads must be a multiple of n_kv_heads; got {n_heads} and {store.n_kv_heads}")
+            raise ValueError(
+                f"{op}: n_heads must be a multiple of n_kv_heads; got {n_heads} and {store.n_kv_heads}"
+            )
 
         with nullcontext() if cache is None else cache._growing(op, rows, new):
-            steps = attention_steps(Workspace(device), q, k, v, o, lse, store, device.upload(table), extent, rotation, scoring)
+            steps = attention_steps(
+                Workspace(device), q, k, v, o, lse, store, device.upload(table), extent, rotation, scoring
+            )
             if q_lengths is not None and (queries < tokens).any():
                 o[...] = 0
                 if lse is not None:
@@ -141,10 +160,14 @@ def attention_steps(
     kernels = workspace.device.kernels("attention")
     steps = []
     if extent.new:
-        steps += kernels.append(AppendArgs(heads(k), heads(v), store, sequences, rope, extent.new), extent.batch)
+        steps += kernels.append(
+            AppendArgs(heads(k), heads(v), store, sequences, rope, extent.new), extent.batch
+        )
     if extent.queries and q.size:
         totals = heads(None if lse is None else lse[..., None])
-        args = AttendArgs(heads(q), heads(out), totals, store, sequences, rope, scoring, q.shape[2] // store.n_kv_heads)
+        args = AttendArgs(
+            heads(q), heads(out), totals, store, sequences, rope, scoring, q.shape[2] // store.n_kv_heads
+        )
         steps += kernels.attend(workspace, args, extent)
     return steps
 

@@ -100,7 +100,9 @@ class CallerPages:
             raise ValueError(f"{op}: block_table has page id {pages[outside][0]} in a pool of {self.n_pages}")
         written = table[rows][used & (first + self.page_size > lengths[:, None]) & (counts > 0)[:, None]]
         if (clashes := written[np.bincount(pages, minlength=self.n_pages)[written] > 1]).size:
-            raise ValueError(f"{op}: block_table uses page {clashes[0]} twice, and new tokens would go into it")
+            raise ValueError(
+                f"{op}: block_table uses page {clashes[0]} twice, and new tokens would go into it"
+            )
         self.table[...] = table
         self.version += 1
         return []
@@ -109,4 +111,6 @@ class CallerPages:
         """The pages are the caller's to free."""
 
     def share(self, op: str, source: int, target: int) -> None:
-        raise ValueError(f"{op}: the pages of a wrapped cache are the caller's; share them in its block_table")
+        raise ValueError(
+            f"{op}: the pages of a wrapped cache are the caller's; share them in its block_table"
+        )

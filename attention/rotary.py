@@ -26,14 +26,21 @@ class Rotary:
     """
 
     def __init__(
-        self, dim: int, theta: float = 10000.0, *, interleaved: bool = False, scaling: Mapping[str, Any] | None = None
+        self,
+        dim: int,
+        theta: float = 10000.0,
+        *,
+        interleaved: bool = False,
+        scaling: Mapping[str, Any] | None = None,
     ) -> None:
         op = "Rotary"
         self._dim = checks.integer(op, "dim", dim, 2, MAX_HEAD_DIM)
         if dim % 2:
             raise ValueError(f"{op}: dim must be even; got {dim}")
         self._half = 1 if checks.flag(op, "interleaved", interleaved) else self._dim // 2
-        self._frequencies, self._gain = frequencies(op, self._dim, checks.positive(op, "theta", theta), scaling)
+        self._frequencies, self._gain = frequencies(
+            op, self._dim, checks.positive(op, "theta", theta), scaling
+        )
         self._given: np.ndarray | None = None
         self._tables: dict[Device, Rope] = {}
 
@@ -45,7 +52,9 @@ class Rotary:
         if cos.dtype not in FLOATS or sin.dtype not in FLOATS:
             raise TypeError(f"{op}: cos and sin must be floats; got {cos.dtype} and {sin.dtype}")
         if cos.ndim != 2 or cos.shape != sin.shape:
-            raise ValueError(f"{op}: cos and sin must both be (positions, dim / 2); got {cos.shape} and {sin.shape}")
+            raise ValueError(
+                f"{op}: cos and sin must both be (positions, dim / 2); got {cos.shape} and {sin.shape}"
+            )
         rope = cls(2 * cos.shape[1], interleaved=interleaved)
         rope._given = rope._per_channel(cos.astype(np.float32), sin.astype(np.float32))
         return rope
@@ -96,7 +105,9 @@ class Rotary:
             angles = positions[:, None] * self._frequencies
             return self._per_channel(np.cos(angles) * self._gain, np.sin(angles) * self._gain)
         if positions.max(initial=-1) >= len(self._given):
-            raise ValueError(f"{op}: position {positions.max()} is past the rope tables' {len(self._given)} rows")
+            raise ValueError(
+                f"{op}: position {positions.max()} is past the rope tables' {len(self._given)} rows"
+            )
         return self._given[positions]
 
     def _table(self, op: str, device: Device, positions: int) -> Rope:
@@ -112,8 +123,11 @@ class Rotary:
         return rope
 
 
-def rope_table(op: str, rope: Rotary | None, device: Device, head_dim: int, positions: int) -> Rope:
+def rope_table(
+    op: str, rope: Rotary | None, device: Device, head_dim: int, positions: int, spare: bool = False
+) -> Rope:
+    """With `spare`, `positions` is only a bound, which tables that the caller supplied need not reach."""
     if rope is None:
         return NO_ROPE
     checks.instance(op, "rope", rope, Rotary)._check(op, head_dim)
-    return rope._table(op, device, positions)
+    return rope._table(op, device, 0 if spare and rope._given is not None else positions)

@@ -23,7 +23,9 @@ def plain_scoring(op: str, head_dim: int, scale: Any, softcap: Any, causal: Any,
     )
 
 
-def with_head_terms(call: Call, scoring: Scoring, batch: int, n_heads: int, alibi_slopes: Any, sinks: Any) -> Scoring:
+def with_head_terms(
+    call: Call, scoring: Scoring, batch: int, n_heads: int, alibi_slopes: Any, sinks: Any
+) -> Scoring:
     if alibi_slopes is not None:
         slopes = call.floats("alibi_slopes", alibi_slopes)
         if slopes.shape not in ((n_heads,), (batch, n_heads)):

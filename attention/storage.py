@@ -31,7 +31,9 @@ class Storage:
     padded: bool = False
 
     @classmethod
-    def allocate(cls, device: Device, pages: int, slots: int, heads: int, dim: int, dtype: DType) -> "Storage":
+    def allocate(
+        cls, device: Device, pages: int, slots: int, heads: int, dim: int, dtype: DType
+    ) -> "Storage":
         """A head's tokens are contiguous. On the CPU, keys are transposed within blocks where the pages
         allow it, so that one vector holds a channel of 16 keys and a score needs no horizontal sum.
         """
@@ -56,7 +58,9 @@ class Storage:
     def store(self, pages: Array | None = None) -> Store:
         slots = self.k.shape[1] * (BLOCK if self.k.ndim == 5 else 1)
         stride = 0 if pages is None else pages.shape[1]
-        return Store(_pool(self.k), _pool(self.v), self.meta, pages, stride, slots, *self.k.shape[-2:], self.padded)
+        return Store(
+            _pool(self.k), _pool(self.v), self.meta, pages, stride, slots, *self.k.shape[-2:], self.padded
+        )
 
     def copy_page(self, source: int, target: int, slots: int) -> None:
         for array in self.arrays:

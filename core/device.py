@@ -62,6 +62,13 @@ class Device(ABC):
     def refuse_capture(self, op: str, reason: str) -> None:  # noqa: B027
         """Raise if the caller is recording a CUDA graph, which would replay stale host state."""
 
+    def release(self) -> None:  # noqa: B027
+        """Give pooled memory that nothing uses back to the system."""
+
+    def sibling(self, index: int) -> "Device":
+        """The device of this kind for the `index`-th rank on a host."""
+        return self
+
     def current(self) -> AbstractContextManager[Any]:
         """A context in which arrays of this device may be indexed and copied."""
         return nullcontext()

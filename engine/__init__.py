@@ -1,0 +1,1 @@
+"""Checkpoints, models, generation and the executor."""

@@ -1,4 +1,41 @@
-from octavo.quant.convert import *
+"""Weight-only quantized linear layers and fused attention with a KV cache, on CPUs and NVIDIA GPUs."""
+
+from octavo.attention.cache import KVCache
+from octavo.attention.fused import fused_attention, merge_attention
+from octavo.attention.rotary import Rotary
+from octavo.core.cpu.count import get_num_threads, set_num_threads
+from octavo.engine.executor import Executor
+from octavo.engine.model import Model, load_model
+from octavo.info import show_config
+from octavo.quant.convert import dequantize, embedding, permute, quantize
+from octavo.quant.files import load, save
 from octavo.quant.linear import linear
-from octavo.core.cpu.count import *
-from octavo.attention.fused import *
+from octavo.quant.weight import QuantizedWeight
+from octavo.transformer.norms import layer_norm, rms_norm
+from octavo.transformer.stack import TransformerStack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Executor",
+    "KVCache",
+    "Model",
+    "QuantizedWeight",
+    "Rotary",
+    "TransformerStack",
+    "dequantize",
+    "embedding",
+    "fused_attention",
+    "get_num_threads",
+    "layer_norm",
+    "linear",
+    "load",
+    "load_model",
+    "merge_attention",
+    "permute",
+    "quantize",
+    "rms_norm",
+    "save",
+    "set_num_threads",
+    "show_config",
+]

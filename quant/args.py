@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from octavo.core.records import Bytes, Floats, Ints, Matrix
+from octavo.core.records import Bytes, Floats, Ints, Longs, Matrix
 from octavo.quant.layouts import Addressing
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu")
@@ -54,7 +54,7 @@ class PermuteArgs(NamedTuple):
 
 
 class DecodeArgs(NamedTuple):
-    """out[i] = weight[ids[i]], or with `add`, out[i] += weight[ids[i]]. Without ids, row i."""
+    """out[i] = weight[ids[i]], or with `add`, out[i] += weight[ids[i]]. Without ids, row i; a negative id is zeros."""
 
     weight: Packed
     at: Addressing
@@ -63,6 +63,15 @@ class DecodeArgs(NamedTuple):
     count: int
     scaled: int  # 0 writes the bare codes
     add: int
+
+
+MIX_POSITION, MIX_WORD = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9  # odd, with well-spread bits
+
+
+class FingerprintArgs(NamedTuple):
+    data: Bytes  # aligned to 8
+    size: int
+    total: Longs  # starts at 0
 
 
 class Epilogue(NamedTuple):

@@ -16,7 +16,9 @@ from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, coun
 FLOAT_NAMES = ("float32", "float16", "bfloat16")
 
 
-def quantize(w: Any, bits: int = 8, group_size: int | None = None, *, scale_dtype: Any = "float32") -> QuantizedWeight:
+def quantize(
+    w: Any, bits: int = 8, group_size: int | None = None, *, scale_dtype: Any = "float32"
+) -> QuantizedWeight:
     """Quantize an (n, k) float matrix symmetrically, with a scale per row or per `group_size` columns.
 
     An int8 scale is the largest magnitude over 127. An int4 scale is searched for the least squared error,

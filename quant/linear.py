@@ -50,7 +50,9 @@ def linear(
         call.on("qw", qw._home)
         device = call.device
         if x.shape[-1:] != (k,):
-            raise ValueError(f"{op}: x must have shape (..., {k}) for a weight of shape {(n, k)}; got {x.shape}")
+            raise ValueError(
+                f"{op}: x must have shape (..., {k}) for a weight of shape {(n, k)}; got {x.shape}"
+            )
         shape = (*x.shape[:-1], width)
         bias, residual = call.optional("bias", bias, (n,)), call.optional("residual", residual, shape)
         y = call.output(out, shape, x.dtype, {"x": x, "bias": bias})
@@ -74,7 +76,9 @@ def linear(
             device.run(steps)
             if key is not None:
                 _replays.remember(key, steps, (inputs, rows, bias, added, qw._data, qw._scales), shape)
-            if out is not None and device.address(rows) != device.address(y):  # leading axes that do not merge
+            if out is not None and device.address(rows) != device.address(
+                y
+            ):  # leading axes that do not merge
                 y[...] = rows.reshape(shape)
         return call.result(y) if out is None else out
 
@@ -149,7 +153,12 @@ def linear_steps(
     """The steps of one product, on 2-D arrays that have been checked and are not empty."""
     weight = weight._computable()
     epilogue = Epilogue(
-        matrix(out), matrix(bias), matrix(residual), residual_scale, ACTIVATIONS.index(activation), out.shape[1]
+        matrix(out),
+        matrix(bias),
+        matrix(residual),
+        residual_scale,
+        ACTIVATIONS.index(activation),
+        out.shape[1],
     )
     kernels = workspace.device.kernels("quant")
     return kernels.linear(workspace, x, weight._packed, weight._code, epilogue, precision == "exact")

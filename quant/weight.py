@@ -77,7 +77,9 @@ class Weight:
             return self
         home, bits = self._home, BITS[self._code]
         data = home.zeros((layouts.round_up(layouts.storage_bytes(layout, *self._shape, bits), 4),), np.uint8)
-        args = PermuteArgs(self._data, self._addressing(self._layout), data, self._addressing(layout), *self._shape)
+        args = PermuteArgs(
+            self._data, self._addressing(self._layout), data, self._addressing(layout), *self._shape
+        )
         home.run(home.kernels("quant").permute(args, bits))
         return self._replaced(home, layout, data, self._scales)
 
@@ -90,9 +92,20 @@ class Weight:
             self._home.synchronize()  # later calls may come on other streams
         return self._native
 
-    def _decode(self, out: Array, ids: Array | None = None, *, scaled: bool = True, add: bool = False) -> list[Step]:
-        args = DecodeArgs(self._packed, self._addressing(self._layout), ids, matrix(out), len(out), scaled, add)
+    def _decode(
+        self, out: Array, ids: Array | None = None, *, scaled: bool = True, add: bool = False
+    ) -> list[Step]:
+        args = DecodeArgs(
+            self._packed, self._addressing(self._layout), ids, matrix(out), len(out), scaled, add
+        )
         return self._home.kernels("quant").decode(args, self._code)
+
+    def _dense(self) -> Array:
+        """The elements as they are stored, without their scales."""
+        dtype = next((dtype for dtype, code in CODES.items() if code == self._code), np.int8)
+        out = self._home.empty(self._shape, dtype)
+        self._home.run(self._decode(out, scaled=False))
+        return out
 
     def _moved(self, target: Device) -> Self:
         moved = self
@@ -145,7 +158,9 @@ class QuantizedWeight(Weight):
             if codes.size and (bits, codes.dtype) != (8, np.int8):
                 for extreme in (int(codes.min()), int(codes.max())):
                     if not -limit <= extreme < limit:
-                        raise ValueError(f"{op}: int{bits} codes must be from {-limit} to {limit - 1}; got {extreme}")
+                        raise ValueError(
+                            f"{op}: int{bits} codes must be from {-limit} to {limit - 1}; got {extreme}"
+                        )
             data = codes.astype(np.int8, order="C", copy=False).view(np.uint8)
             if bits == 4:
                 data = _pack_nibbles(home, data)
@@ -169,7 +184,9 @@ class QuantizedWeight(Weight):
         if not np.isfinite(home.download(packed)).all():
             raise ValueError(f"{op}: scales must be finite in float32; got NaN or infinity")
         dtype = FLOAT32 if scales.dtype == FLOAT64 else scales.dtype
-        return cls(home, layout, data, packed, shape, CODE_OF_BITS[bits], group_size, dtype)._permuted(home.kind)
+        return cls(home, layout, data, packed, shape, CODE_OF_BITS[bits], group_size, dtype)._permuted(
+            home.kind
+        )
 
     @property
     def bits(self) -> int:
@@ -196,9 +213,7 @@ class QuantizedWeight(Weight):
     def codes(self) -> Any:
         """A new (n, k) int8 array on this weight's device, whatever the layout."""
         with self._home.current():
-            out = self._home.empty(self._shape, np.int8)
-            self._home.run(self._decode(out, scaled=False))
-            return out
+            return self._dense()
 
     def scales(self) -> Any:
         """A new (n, groups) array, in the dtype that the scales were rounded to or given in."""

@@ -1,0 +1,1 @@
+"""Norms and the fused multi-layer stack."""

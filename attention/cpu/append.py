@@ -4,7 +4,18 @@ import math
 
 from numba import float32, int32
 
-from octavo.attention.args import FIELDS, K_POSITION, K_SCALE, KEYS, NEW, OUTLIERS, ROW, START, V_SCALE, AppendArgs
+from octavo.attention.args import (
+    FIELDS,
+    K_POSITION,
+    K_SCALE,
+    KEYS,
+    NEW,
+    OUTLIERS,
+    ROW,
+    START,
+    V_SCALE,
+    AppendArgs,
+)
 from octavo.attention.cpu.access import head_at, locate, meta_at, read_rotated, slot_at
 from octavo.core.cpu.convert import largest_magnitude, read_floats, write_floats
 from octavo.core.cpu.jit import Const, Kernel, function, inline

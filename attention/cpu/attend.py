@@ -10,11 +10,34 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32
 
-from octavo.attention.args import FIELDS, KEYS, MAX_HEAD_DIM, Q_POSITION, QUERIES, ROW, START, AttendArgs, Extent
+from octavo.attention.args import (
+    FIELDS,
+    KEYS,
+    MAX_HEAD_DIM,
+    Q_POSITION,
+    QUERIES,
+    ROW,
+    START,
+    AttendArgs,
+    Extent,
+)
 from octavo.attention.cpu.access import head_at, read_rotated
 from octavo.attention.cpu.operands import (
-    BUFFER_FLOATS, FEW_ROWS, SCORES, TALL_ROWS, TILE, Buffers, carve_buffers, keys_are_blocked, list_blocks, score,
-    stage_keys, stage_meta, stage_values, values_are_rows, weigh,
+    BUFFER_FLOATS,
+    FEW_ROWS,
+    SCORES,
+    TALL_ROWS,
+    TILE,
+    Buffers,
+    carve_buffers,
+    keys_are_blocked,
+    list_blocks,
+    score,
+    stage_keys,
+    stage_meta,
+    stage_values,
+    values_are_rows,
+    weigh,
 )
 from octavo.attention.cpu.softmax import adjust, exponentiate, restore_keys, scale_for_values
 from octavo.attention.cpu.state import LARGEST, SUM, VALUES, clear, finish, fold
@@ -59,14 +82,15 @@ def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]
     store, threads = args.store, get_num_threads()
     width = -(-store.head_dim // TILE_COLS) * TILE_COLS
     rows, pairs = extent.queries * args.group, extent.batch * store.n_kv_heads
-    kernel = attend_blocks[F32 if store.k.dtype == F64 else store.k.dtype]
+    # Both are loaded now, so that a longer sequence never stops to compile.
+    kernel, second = attend_blocks[F32 if store.k.dtype == F64 else store.k.dtype], fold_splits[0]
     tiles = -(-extent.keys // TILE)
     if args.scoring.window:
         tiles = min(tiles, (args.scoring.window + extent.queries) // TILE + 2)
     if rows <= SPLIT_ROWS and tiles > 1 and threads > 1 and pairs < 8 * threads:
         parts = workspace.array("attention parts", (pairs, tiles, rows, VALUES + width), np.float32)
         plan = PlanArgs(args, width, rows, 1, tiles, parts)
-        return [Step(kernel, plan, pairs * tiles), Step(fold_splits[0], plan, pairs, least=1 + 64 // (tiles * rows))]
+        return [Step(kernel, plan, pairs * tiles), Step(second, plan, pairs, least=1 + 64 // (tiles * rows))]
     blocks = max(-(-rows // BLOCK_ROWS), min(-(-4 * threads // pairs), -(-rows // SPLIT_ROWS)))
     block_rows = min(-(-rows // (blocks * TALL_ROWS)) * TALL_ROWS, BLOCK_ROWS)
     plan = PlanArgs(args, width, block_rows, -(-rows // block_rows), 0, None)
@@ -134,7 +158,18 @@ def _attend_rows(
     token, member = divmod(b.first, a.group)
     top_lo, top_hi = _visible(a, b, token)
     bottom_lo, bottom_hi = _visible(a, b, (b.first + b.rows - 1) // a.group)
-    score(q, stride, b.rows, dim, max(top_lo - base, 0), min(bottom_hi - base, TILE), scores, buffers, keys_in_place, dtype)
+    score(
+        q,
+        stride,
+        b.rows,
+        dim,
+        max(top_lo - base, 0),
+        min(bottom_hi - base, TILE),
+        scores,
+        buffers,
+        keys_in_place,
+        dtype,
+    )
     # Keys that all the rows see are weighed together, and the few before and after them row by row, so
     # that no row touches a value that it cannot see.
     shared_lo = min(max(bottom_lo - base, 0), TILE)
@@ -149,18 +184,56 @@ def _attend_rows(
                 restore_keys(row, lo, hi, buffers.meta, q + r * stride)
             if o.softcap or address_of(o.slopes) or address_of(o.mask.data):
                 position = b.sequence[KEYS] - b.sequence[QUERIES] + token
-                adjust(row, lo, hi, o, b.index, token, b.head * a.group + member, base, position, buffers.spare)
+                adjust(
+                    row, lo, hi, o, b.index, token, b.head * a.group + member, base, position, buffers.spare
+                )
             exponentiate(row, lo, hi, part)
             if dtype == I8:
                 scale_for_values(row, lo, hi, buffers.meta)
             if lo < shared_lo:
-                weigh(row, 1, dim, lo, min(hi, shared_lo), part + VALUES, 0, buffers, step, values_in_place, dtype)
+                weigh(
+                    row,
+                    1,
+                    dim,
+                    lo,
+                    min(hi, shared_lo),
+                    part + VALUES,
+                    0,
+                    buffers,
+                    step,
+                    values_in_place,
+                    dtype,
+                )
         token, member = (token + 1, 0) if member + 1 == a.group else (token, member + 1)
-    weigh(scores, b.rows, dim, shared_lo, shared_hi, parts + VALUES, stride, buffers, step, values_in_place, dtype)
+    weigh(
+        scores,
+        b.rows,
+        dim,
+        shared_lo,
+        shared_hi,
+        parts + VALUES,
+        stride,
+        buffers,
+        step,
+        values_in_place,
+        dtype,
+    )
     if bottom_hi - base > shared_hi:
         for r in range(b.rows):
             hi = min(_visible(a, b, (b.first + r) // a.group)[1] - base, TILE)
-            weigh(scores + r * SCORES, 1, dim, shared_hi, hi, parts + (r * stride + VALUES), 0, buffers, step, values_in_place, dtype)
+            weigh(
+                scores + r * SCORES,
+                1,
+                dim,
+                shared_hi,
+                hi,
+                parts + (r * stride + VALUES),
+                0,
+                buffers,
+                step,
+                values_in_place,
+                dtype,
+            )
 
 
 @Kernel
@@ -203,7 +276,19 @@ def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: C
             r = 0
             while r < b.rows:
                 rows = Block(b.index, b.sequence, b.head, b.first + r, min(height, b.rows - r))
-                _attend_rows(call, rows, base, q + r * stride, parts, stride, scores, buffers, keys_in_place, values_in_place, dtype)
+                _attend_rows(
+                    call,
+                    rows,
+                    base,
+                    q + r * stride,
+                    parts,
+                    stride,
+                    scores,
+                    buffers,
+                    keys_in_place,
+                    values_in_place,
+                    dtype,
+                )
                 if not p.splits:
                     for i in range(rows.rows):
                         fold(states + (r + i) * stride, parts + i * stride, p.width)

@@ -57,7 +57,9 @@ def _multiply(
         for i in range(depth):
             if rows <= FEW_ROWS:
                 prefetch(at + ahead)
-            sums = fma(load_rows(left + i, left_stride, rows, 1), load_floats(at, panel_stride, cols, dtype), sums)
+            sums = fma(
+                load_rows(left + i, left_stride, rows, 1), load_floats(at, panel_stride, cols, dtype), sums
+            )
             at = at + step
         store_rows(out + col, out_stride, sums)
 
@@ -70,7 +72,22 @@ def multiply(
     """`_multiply` for 1 to FEW_ROWS rows or, on float32, up to TALL_ROWS; then spare rows are written too."""
     if dtype == F32:  # noqa: SIM102 (Numba prunes a branch only on a lone constant)
         if rows > FEW_ROWS:
-            _multiply(left, ls, right, step, panel_stride, 0, depth, width, out, os, fresh, TALL_ROWS, TILE_COLS, F32)
+            _multiply(
+                left,
+                ls,
+                right,
+                step,
+                panel_stride,
+                0,
+                depth,
+                width,
+                out,
+                os,
+                fresh,
+                TALL_ROWS,
+                TILE_COLS,
+                F32,
+            )
             return
     if rows == 1:
         _multiply(left, ls, right, step, panel_stride, ahead, depth, width, out, os, fresh, 1, PANEL, dtype)
@@ -96,7 +113,9 @@ def values_are_rows(s: Store) -> bool:
 
 
 @function
-def list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, keys: int, blocks: Pointer) -> None:
+def list_blocks(
+    s: Store, row: int, head: int, base: int, lo: int, hi: int, keys: int, blocks: Pointer
+) -> None:
     """Each block's address at its own index, and after the last the address that will be read next."""
     first, stop = lo // BLOCK, -(-hi // BLOCK)
     for block in range(first, stop):
@@ -104,7 +123,10 @@ def list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, keys
         blocks[block] = address_of(slot_at(s.k, page, head, slot))
         blocks[2 * BLOCKS + block] = address_of(slot_at(s.v, page, head, slot))
     page, slot = locate(s, row, base + TILE if base + TILE < keys else base + lo)
-    blocks[stop], blocks[2 * BLOCKS + stop] = blocks[2 * BLOCKS + first], address_of(slot_at(s.k, page, head, slot))
+    blocks[stop], blocks[2 * BLOCKS + stop] = (
+        blocks[2 * BLOCKS + first],
+        address_of(slot_at(s.k, page, head, slot)),
+    )
 
 
 @function
@@ -120,7 +142,9 @@ def stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Bu
         for i in range(BLOCK):
             if lo <= start + i < hi:
                 page, slot = locate(s, row, base + start + i)
-                read_floats(slot_at(s.k, page, head, slot), s.k.dtype, s.k.dim_stride, dim, b.spare + i * padded)
+                read_floats(
+                    slot_at(s.k, page, head, slot), s.k.dtype, s.k.dim_stride, dim, b.spare + i * padded
+                )
             else:
                 fill(b.spare + i * padded, padded, float32(0))
         for i in range(0, BLOCK, LANES):
@@ -152,22 +176,69 @@ def stage_meta(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Bu
 
 @function
 def score(
-    q: Pointer, stride: int, rows: int, dim: int, lo: int, hi: int, scores: Pointer, b: Buffers, in_place: bool, dtype: Const
+    q: Pointer,
+    stride: int,
+    rows: int,
+    dim: int,
+    lo: int,
+    hi: int,
+    scores: Pointer,
+    b: Buffers,
+    in_place: bool,
+    dtype: Const,
 ) -> None:
     """scores[:rows, lo:hi] = q @ keys.T, and garbage in the rest of the blocks that this touches."""
     if in_place:
         for block in range(lo // BLOCK, -(-hi // BLOCK)):
             at, ahead = cast(b.blocks[block], uint8), b.blocks[block + 1] - b.blocks[block]
-            multiply(q, stride, at, BLOCK * item_size(dtype), 0, ahead, dim, BLOCK, scores + block * BLOCK, SCORES, True, rows, dtype)
+            multiply(
+                q,
+                stride,
+                at,
+                BLOCK * item_size(dtype),
+                0,
+                ahead,
+                dim,
+                BLOCK,
+                scores + block * BLOCK,
+                SCORES,
+                True,
+                rows,
+                dtype,
+            )
     else:
         start, padded = lo & -TILE_COLS, -(-dim // PANEL) * PANEL
         at = cast(b.keys + start * padded, uint8)
-        multiply(q, stride, at, 4 * BLOCK, 4 * BLOCK * padded, 0, dim, hi - start, scores + start, SCORES, True, rows, F32)
+        multiply(
+            q,
+            stride,
+            at,
+            4 * BLOCK,
+            4 * BLOCK * padded,
+            0,
+            dim,
+            hi - start,
+            scores + start,
+            SCORES,
+            True,
+            rows,
+            F32,
+        )
 
 
 @function
 def weigh(
-    terms: Pointer, rows: int, dim: int, lo: int, hi: int, out: Pointer, stride: int, b: Buffers, step: int, in_place: bool, dtype: Const
+    terms: Pointer,
+    rows: int,
+    dim: int,
+    lo: int,
+    hi: int,
+    out: Pointer,
+    stride: int,
+    b: Buffers,
+    step: int,
+    in_place: bool,
+    dtype: Const,
 ) -> None:
     """out[:rows] += terms[:rows, lo:hi] @ values[lo:hi]. In place, values lie `step` bytes apart."""
     if in_place:
@@ -176,8 +247,36 @@ def weigh(
             block, offset = divmod(lo, BLOCK)
             count = min(BLOCK - offset, hi - lo)
             at, ahead = cast(blocks[block], uint8) + offset * step, blocks[block + 1] - blocks[block]
-            multiply(terms + lo, SCORES, at, step, PANEL * item_size(dtype), ahead, count, dim, out, stride, False, rows, dtype)
+            multiply(
+                terms + lo,
+                SCORES,
+                at,
+                step,
+                PANEL * item_size(dtype),
+                ahead,
+                count,
+                dim,
+                out,
+                stride,
+                False,
+                rows,
+                dtype,
+            )
             lo += count
     elif lo < hi:
         at = cast(b.values + lo * PANEL, uint8)
-        multiply(terms + lo, SCORES, at, 4 * PANEL, 4 * PANEL * TILE, 0, hi - lo, dim, out, stride, False, rows, F32)
+        multiply(
+            terms + lo,
+            SCORES,
+            at,
+            4 * PANEL,
+            4 * PANEL * TILE,
+            0,
+            hi - lo,
+            dim,
+            out,
+            stride,
+            False,
+            rows,
+            F32,
+        )

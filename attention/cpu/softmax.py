@@ -11,7 +11,22 @@ from octavo.attention.cpu.state import LARGEST, SUM
 from octavo.core.cpu.convert import read_floats
 from octavo.core.cpu.jit import function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast
-from octavo.core.cpu.simd import PANEL, arange, astype, fma, full, gather, load, maximum, reduce_max, reduce_sum, store, view, where, zeros
+from octavo.core.cpu.simd import (
+    PANEL,
+    arange,
+    astype,
+    fma,
+    full,
+    gather,
+    load,
+    maximum,
+    reduce_max,
+    reduce_sum,
+    store,
+    view,
+    where,
+    zeros,
+)
 from octavo.core.cpu.vmath import absolute, exp, tanh
 from octavo.core.dtypes import BOOL
 
@@ -35,7 +50,16 @@ def scale_for_values(terms: Pointer, lo: int, hi: int, meta: Pointer) -> None:
 
 @function
 def adjust(
-    scores: Pointer, lo: int, hi: int, o: Scoring, sequence: int, token: int, head: int, base: int, position: int, spare: Pointer
+    scores: Pointer,
+    lo: int,
+    hi: int,
+    o: Scoring,
+    sequence: int,
+    token: int,
+    head: int,
+    base: int,
+    position: int,
+    spare: Pointer,
 ) -> None:
     """Soft cap, ALiBi and mask, for the query at `position` and a tile that starts at key `base`."""
     if o.softcap:

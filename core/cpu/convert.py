@@ -4,7 +4,22 @@ from numba import float32, float64, int8, int32, uint8, uint16
 
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pointers import Pointer, cast, local
-from octavo.core.cpu.simd import PANEL, Tile, astype, convert_half, full, load, load_panels, maximum, reduce_max, scalar, store, view, where, zeros
+from octavo.core.cpu.simd import (
+    PANEL,
+    Tile,
+    astype,
+    convert_half,
+    full,
+    load,
+    load_panels,
+    maximum,
+    reduce_max,
+    scalar,
+    store,
+    view,
+    where,
+    zeros,
+)
 from octavo.core.cpu.target import HAS_HALF
 from octavo.core.cpu.vmath import INFINITY_BITS, MAGNITUDE, magnitude_bits
 from octavo.core.dtypes import BF16, F16, F32, F64, I8

@@ -23,7 +23,10 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
                 groups.update([own := Path(group.lstrip("/")), *own.parents])
     quota = math.inf
     for group in groups:
-        for files in ([root / group / "cpu.max"], [root / "cpu" / group / f"cpu.cfs_{f}_us" for f in ("quota", "period")]):
+        for files in (
+            [root / group / "cpu.max"],
+            [root / "cpu" / group / f"cpu.cfs_{f}_us" for f in ("quota", "period")],
+        ):
             with suppress(OSError, ValueError):  # no such hierarchy, or "max"
                 time, period = map(int, " ".join(file.read_text() for file in files).split())
                 if time > 0:

@@ -63,7 +63,9 @@ class _Function(CPUDispatcher):
     def get_call_template(self, args: Any, kws: Any) -> Any:
         hints = self.py_func.__annotations__
         names = self.py_func.__code__.co_varnames
-        args = [a if hints[name] is Const else types.unliteral(a) for name, a in zip(names, args, strict=False)]
+        args = [
+            a if hints[name] is Const else types.unliteral(a) for name, a in zip(names, args, strict=False)
+        ]
         return super().get_call_template(args, kws)
 
 
@@ -80,7 +82,14 @@ def inline(source: Callable[..., Any]) -> Any:
 
 def native(name: str, source: Callable[..., None]) -> int:
     """The address of `source` as a C function of 64-bit integers, from the disk cache if it is there."""
-    target = (sys.version_info[:2], numba.__version__, llvmlite.__version__, TRIPLE, CPU_NAME, sorted(FEATURES))
+    target = (
+        sys.version_info[:2],
+        numba.__version__,
+        llvmlite.__version__,
+        TRIPLE,
+        CPU_NAME,
+        sorted(FEATURES),
+    )
     entry = cache.entry_name("cpu", name, (target, os.environ.get("NUMBA_OPT")))
     with global_compiler_lock:
         if (stored := cache.read(entry)) is not None:
@@ -91,7 +100,9 @@ def native(name: str, source: Callable[..., None]) -> int:
                 raise RuntimeError("Octavo's kernels cannot run uncompiled; unset NUMBA_DISABLE_JIT")
             cache.announce(entry)
             source.__qualname__ = name  # the symbol must not clash with one cached by another process
-            compiled = numba.cfunc(types.void(*[types.int64] * source.__code__.co_argcount), **_OPTIONS)(source)
+            compiled = numba.cfunc(types.void(*[types.int64] * source.__code__.co_argcount), **_OPTIONS)(
+                source
+            )
             symbol, library = compiled.native_name, compiled._library
             cache.write(entry, pickle.dumps((symbol, library.serialize_using_object_code())))
         libraries[name] = library

@@ -115,7 +115,9 @@ def prefetch(pointer: Any) -> Definition:
 def _record_type(record: Any) -> Any:
     scalars = {int: types.int64, float: types.float32}
     members = [
-        PointerType(getattr(types, kind)) if isinstance(kind, str) else scalars.get(kind) or _record_type(kind)
+        PointerType(getattr(types, kind))
+        if isinstance(kind, str)
+        else scalars.get(kind) or _record_type(kind)
         for kind in fields(record).values()
     ]
     return types.BaseTuple.from_types(members, record)
@@ -132,7 +134,9 @@ def record_reader(record: type) -> Any:
 
     def read_record(address: Any) -> Definition:
         kind = _record_type(record)
-        return kind, lambda builder, base: read(builder, (builder.add(base, I64(8 * i)) for i in count()), kind)
+        return kind, lambda builder, base: read(
+            builder, (builder.add(base, I64(8 * i)) for i in count()), kind
+        )
 
     return primitive(read_record)
 

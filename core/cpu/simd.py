@@ -82,7 +82,9 @@ def _elementwise(operands: tuple[Any, ...], row: Callable[..., Any], dtype: Any 
     result = TileType(dtype or common.dtype, common.rows, common.cols)
 
     def emit(builder: Any, *values: Any) -> Any:
-        rows = [_broadcast(builder, value, kind, common) for value, kind in zip(values, operands, strict=False)]
+        rows = [
+            _broadcast(builder, value, kind, common) for value, kind in zip(values, operands, strict=False)
+        ]
         return result.join(builder, (row(builder, common, *vectors) for vectors in zip(*rows, strict=True)))
 
     return result, emit
@@ -183,7 +185,9 @@ def dot_pairs(a: Any, b: Any, c: Any) -> Definition:
 
     def row(builder: Any, kind: TileType, *vectors: Any) -> Any:
         spans = (range(i, i + LANES) for i in range(0, kind.cols, LANES))
-        return _concatenate(builder, [register(builder, *(_pick(builder, v, span) for v in vectors)) for span in spans])
+        return _concatenate(
+            builder, [register(builder, *(_pick(builder, v, span) for v in vectors)) for span in spans]
+        )
 
     return _elementwise((a, b, c), row)
 
@@ -227,7 +231,9 @@ def convert_half(tile: Any) -> Definition:
 @primitive
 def full(cols: Any, value: Any, dtype: Any) -> Definition:
     result = TileType(dtype.instance_type, 1, cols.literal_value)
-    return result, lambda builder, _, number, __: result.join(builder, _broadcast(builder, number, value, result))
+    return result, lambda builder, _, number, __: result.join(
+        builder, _broadcast(builder, number, value, result)
+    )
 
 
 @primitive
@@ -291,7 +297,9 @@ def gather(pointer: Any, indices: Any) -> Definition:
 
 def _store_rows(builder: Any, pointer: Any, stride: Any, kind: TileType, value: Any) -> None:
     for index, row in enumerate(kind.split(builder, value)):
-        builder.store(row, _vector_at(builder, pointer, builder.mul(stride, I64(index)), kind.vector), align=1)
+        builder.store(
+            row, _vector_at(builder, pointer, builder.mul(stride, I64(index)), kind.vector), align=1
+        )
 
 
 @primitive
@@ -328,7 +336,9 @@ def _reduction(tile: TileType, combine: Callable[..., Any]) -> Definition:
     def emit(builder: Any, value: Any) -> Any:
         (row,) = tile.split(builder, value)
         while (n := row.type.count) > 1:
-            row = combine(builder, tile, _pick(builder, row, range(n // 2)), _pick(builder, row, range(n // 2, n)))
+            row = combine(
+                builder, tile, _pick(builder, row, range(n // 2)), _pick(builder, row, range(n // 2, n))
+            )
         return builder.extract_element(row, I32(0))
 
     return tile.dtype, emit

@@ -38,9 +38,9 @@ class Step(NamedTuple):
 
 
 @cache
-def _entry(name: str) -> Any:
+def _entries() -> dict[str, Any]:
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # releases the GIL
-    return signature(native(f"core_{name}", getattr(scheduler, name)))
+    return {name: signature(native(f"core_{name}", getattr(scheduler, name))) for name in ("lead", "serve")}
 
 
 def _c_function(library: Any, name: str) -> int:
@@ -64,7 +64,7 @@ class _Pool:
             lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", ctypes.pythonapi))()
             ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int)(int(board[ACQUIRE]))(lock, 1)
             board[SEATS + worker * LINE + LOCK] = lock
-            args = (_entry("serve"), worker, aligned_zeros((SCRATCH_BYTES,), np.uint8))
+            args = (_entries()["serve"], worker, aligned_zeros((SCRATCH_BYTES,), np.uint8))
             thread = threading.Thread(target=self._serve, args=args, name=f"octavo-{worker}", daemon=True)
             try:
                 thread.start()
@@ -79,7 +79,7 @@ class _Pool:
     def stop(self) -> None:
         self._board[STOP] = 1
         nothing = aligned_zeros((LINE,), np.int64)
-        _entry("lead")(self.board, address(nothing), 0)  # wakes the sleepers
+        _entries()["lead"](self.board, address(nothing), 0)  # wakes the sleepers
         for thread in self._threads:
             thread.join()
         free = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(("PyThread_free_lock", ctypes.pythonapi))
@@ -147,7 +147,7 @@ class StepTable:
             self._parallel |= tasks > least
 
     def run(self) -> None:
-        lead = _entry("lead")
+        lead = _entries()["lead"]
         if not (self._parallel and _busy.acquire(blocking=False)):
             lead(_alone.board, self._table, _caller.scratch)
             return

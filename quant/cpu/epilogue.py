@@ -26,7 +26,9 @@ def _add(sums: Pointer, terms: Pointer, count: int) -> None:
 
 
 @function
-def finish_row(e: Epilogue, row: int, col: int, count: int, sums: Pointer, up: Pointer, spare: Pointer) -> None:
+def finish_row(
+    e: Epilogue, row: int, col: int, count: int, sums: Pointer, up: Pointer, spare: Pointer
+) -> None:
     """Write out[row, col : col + count]. `up` holds the sums that a gate multiplies."""
     gated = e.activation >= SWIGLU
     if address_of(e.bias.data):

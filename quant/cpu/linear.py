@@ -24,16 +24,15 @@ from octavo.quant.cpu.epilogue import finish_row
 from octavo.quant.cpu.staging import StageArgs, Staged, stage_rows
 from octavo.quant.cpu.tile import STEP, TOTALS, multiply_tile, step_bytes
 from octavo.quant.layouts import K_UNIT, PANEL, ROW_UNIT, round_up
-import os
-def _e(n,d): return int(os.environ.get(n,d))
+
 # With six rows on AVX2 the product needs all 16 registers, and LLVM spills; five also measured faster.
 TILE_ROWS = 5 if (target.TILE_ROWS, target.REGISTERS) == (6, 16) else target.TILE_ROWS
 MAX_BLOCK = 128
-BLOCK_ROWS = _e("BR",120)  # at most; a multiple of every TILE_ROWS
+BLOCK_ROWS = 120  # at most; a multiple of every TILE_ROWS
 MAX_UNITS = TOTALS // ROW_UNIT - 1  # a gate's partner columns may straddle one unit more
 SHORT_ROWS = min(4, TILE_ROWS)  # a second tile height, so that fewer rows are wasted
-PIECE_BYTES = _e("CH",8192)  # with the next piece, half of a 32 KiB L1
-AHEAD = _e("AH",1024)  # bytes
+PIECE_BYTES = 8192  # with the next piece, half of a 32 KiB L1
+AHEAD = 1024  # bytes
 TOTALS_SIZE = (BLOCK_ROWS + 8) * TOTALS
 assert 4 * (2 * TOTALS_SIZE + 2 * TOTALS) <= SCRATCH_BYTES
 
@@ -47,7 +46,9 @@ class ProductArgs(NamedTuple):
     units: int
 
 
-def linear(workspace: Workspace, x: Array, weight: Packed, code: int, epilogue: Epilogue, exact: bool) -> list[Step]:
+def linear(
+    workspace: Workspace, x: Array, weight: Packed, code: int, epilogue: Epilogue, exact: bool
+) -> list[Step]:
     m, k = x.shape
     exact = exact or code not in (I8, I4)
     padded = round_up(k, K_UNIT["cpu"])
@@ -56,7 +57,14 @@ def linear(workspace: Workspace, x: Array, weight: Packed, code: int, epilogue: 
     stride = (padded if exact else padded // 2) + PANEL  # an odd number of lines keeps rows in different sets
     slack = m + 8  # a tile may read, and waste, rows past the last
     words = workspace.array("staged", (slack, stride), np.int32)
-    staged = Staged(words, workspace.array("staged scales", (slack, blocks), np.float32), stride, blocks, block.bit_length() - 1, padded)
+    staged = Staged(
+        words,
+        workspace.array("staged scales", (slack, blocks), np.float32),
+        stride,
+        blocks,
+        block.bit_length() - 1,
+        padded,
+    )
 
     units = -(-epilogue.width // ROW_UNIT)
     row_blocks = max(-(-m // BLOCK_ROWS), min(2 * get_num_threads() // units, m // (4 * TILE_ROWS)))
@@ -70,18 +78,26 @@ def linear(workspace: Workspace, x: Array, weight: Packed, code: int, epilogue: 
 
 
 @inline
-def _stream(a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const) -> None:
+def _stream(
+    a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const
+) -> None:
     """One or two rows against two panels at a time, which the memory system fetches as two streams."""
     x, w, step = a.x, a.weight, step_bytes(code)
     for p in range(0, panels, 2):
         if rows == 1:
-            multiply_tile(x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 1, ROW_UNIT, code, exact)
+            multiply_tile(
+                x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 1, ROW_UNIT, code, exact
+            )
         else:
-            multiply_tile(x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 2, ROW_UNIT, code, exact)
+            multiply_tile(
+                x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 2, ROW_UNIT, code, exact
+            )
 
 
 @inline
-def _reuse(a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const) -> None:
+def _reuse(
+    a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const
+) -> None:
     """Every row tile against a piece of a panel that stays in L1; each fetches its share of the next piece."""
     x, w = a.x, a.weight
     tiles, step, across = -(-rows // TILE_ROWS), step_bytes(code), TILE_COLS // PANEL
@@ -96,10 +112,38 @@ def _reuse(a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals:
                 ahead = AHEAD if tiles == 1 else following + tile * piece // tiles
                 at = totals + (r * TOTALS + p * PANEL)
                 if rows - r <= (tiles - tile - 1) * TILE_ROWS + SHORT_ROWS:
-                    multiply_tile(x, w, row + r, panel + p, start, stop, ahead, -(-step // tiles), at, SHORT_ROWS, TILE_COLS, code, exact)
+                    multiply_tile(
+                        x,
+                        w,
+                        row + r,
+                        panel + p,
+                        start,
+                        stop,
+                        ahead,
+                        -(-step // tiles),
+                        at,
+                        SHORT_ROWS,
+                        TILE_COLS,
+                        code,
+                        exact,
+                    )
                     r += SHORT_ROWS
                 else:
-                    multiply_tile(x, w, row + r, panel + p, start, stop, ahead, -(-step // tiles), at, TILE_ROWS, TILE_COLS, code, exact)
+                    multiply_tile(
+                        x,
+                        w,
+                        row + r,
+                        panel + p,
+                        start,
+                        stop,
+                        ahead,
+                        -(-step // tiles),
+                        at,
+                        TILE_ROWS,
+                        TILE_COLS,
+                        code,
+                        exact,
+                    )
                     r += TILE_ROWS
 
 
@@ -123,7 +167,9 @@ def _product(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Cons
             else:
                 _reuse(a, row, rows, panel, panels, totals, code, exact)
         for r in range(rows):
-            finish_row(e, row + r, col, count, gate + r * TOTALS, up + (r * TOTALS + e.width % ROW_UNIT), spare)
+            finish_row(
+                e, row + r, col, count, gate + r * TOTALS, up + (r * TOTALS + e.width % ROW_UNIT), spare
+            )
         first += units
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import float32, int8, uint8, uint16, uint32
 
-from octavo.core.cpu.convert import read_floats, read_row, write_row
+from octavo.core.cpu.convert import fill, read_floats, read_row, write_row
 from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast
 from octavo.core.cpu.simd import PANEL, load, store
@@ -19,11 +19,14 @@ WINDOW = 4096
 def permute(args: PermuteArgs, bits: int) -> list[Step]:
     """A task is ROW_UNIT rows: no layout puts nibbles of two such blocks in one byte."""
     sides = (args.source_at, args.target_at)
+    kernels = {
+        size: move_elements[size] for size in ((8, 16) if bits == 8 else (bits,))
+    }  # whatever the shape
     if bits == 8 and args.k % 2 == 0 and all((np.diff(side.cols)[::2] == 1).all() for side in sides):
         # Both layouts keep the columns in adjacent pairs, which move as one.
         source, target = (Addressing(side.rows // 2, side.cols[::2] // 2, side.biased) for side in sides)
         args, bits = args._replace(source_at=source, target_at=target, k=args.k // 2), 16
-    return [Step(move_elements[bits], args, -(-args.n // ROW_UNIT), least=1 + 512 // (args.k + 1))]
+    return [Step(kernels[bits], args, -(-args.n // ROW_UNIT), least=1 + 512 // (args.k + 1))]
 
 
 def decode(args: DecodeArgs, code: int) -> list[Step]:
@@ -78,10 +81,13 @@ def decode_rows(a: DecodeArgs, first: int, last: int, scratch: Pointer, code: Co
     w, values = a.weight, cast(scratch, float32)
     for index in range(first, last):
         row = a.ids[index] if address_of(a.ids) else index
-        scales = w.scales + (row // PANEL * w.groups * PANEL + row % PANEL)
+        scales = w.scales + (max(row, 0) // PANEL * w.groups * PANEL + row % PANEL)
         for start in range(0, w.k, WINDOW):
             count = min(WINDOW, w.k - start)
-            _gather(a, row, start, count, values, code)
+            if row < 0:
+                fill(values, count, float32(0))
+            else:
+                _gather(a, row, start, count, values, code)
             if a.scaled:
                 for i in range(0, count, PANEL):
                     store(values + i, load(values + i, PANEL) * scales[(start + i) // w.group * PANEL])

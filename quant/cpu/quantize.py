@@ -11,7 +11,22 @@ from numba import float32, int8, int16, int32, uint8
 from octavo.core.cpu.convert import fill, narrow, read_row, widen
 from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, cast
-from octavo.core.cpu.simd import PANEL, Tile, astype, full, load, maximum, minimum, reduce_max, reduce_sum, scalar, store, view, where, zeros
+from octavo.core.cpu.simd import (
+    PANEL,
+    Tile,
+    astype,
+    full,
+    load,
+    maximum,
+    minimum,
+    reduce_max,
+    reduce_sum,
+    scalar,
+    store,
+    view,
+    where,
+    zeros,
+)
 from octavo.core.cpu.threads import Step
 from octavo.core.cpu.vmath import INFINITY_BITS, ROUNDER, magnitude_bits, nearest_away
 from octavo.core.dtypes import BF16, F16
@@ -127,7 +142,9 @@ def quantize_rows(a: QuantizeArgs, first: int, last: int, scratch: Pointer, bits
                 for i in range(0, count, PANEL):
                     target = a.codes + (row * row_bytes + ((at + i) * bits >> 3))
                     whole = i + PANEL <= count
-                    _store_codes(target if whole else spare, _codes(load(values + i, PANEL), scale, a.rule, bits), bits)
+                    _store_codes(
+                        target if whole else spare, _codes(load(values + i, PANEL), scale, a.rule, bits), bits
+                    )
                     if not whole:
                         for byte in range(((count - i) * bits + 7) >> 3):
                             target[byte] = spare[byte]

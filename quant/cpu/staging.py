@@ -7,13 +7,13 @@
 import math
 from typing import NamedTuple
 
-from numba import float32, int16, int32
+from numba import float32, int16
 
 from octavo.core.cpu.convert import fill, largest_magnitude, read_row
 from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, cast
-from octavo.core.cpu.simd import PANEL, astype, full, load, maximum, reduce_max, scalar, store, view, zeros
-from octavo.core.cpu.vmath import INFINITY_BITS, magnitude_bits, nearest_even
+from octavo.core.cpu.simd import PANEL, astype, load, store, zeros
+from octavo.core.cpu.vmath import nearest_even
 from octavo.core.records import Floats, Ints, Matrix
 
 WINDOW = 4096  # a multiple of every block
@@ -66,4 +66,6 @@ def stage_rows(a: StageArgs, first: int, last: int, scratch: Pointer, exact: Con
             if not exact:
                 scales = s.scales + (row * s.blocks + start // block)
                 for i, at in enumerate(range(0, count, block)):
-                    scales[i] = _round_block(values + at, min(block, count - at), cast(words, int16) + (start + at))
+                    scales[i] = _round_block(
+                        values + at, min(block, count - at), cast(words, int16) + (start + at)
+                    )

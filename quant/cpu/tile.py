@@ -13,7 +13,18 @@ from numba import float32, int8, int16, int32
 from octavo.core.cpu.convert import load_floats
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
-from octavo.core.cpu.simd import PANEL, Tile, astype, dot_pairs, fma, load_panels, load_rows, store_rows, view, zeros
+from octavo.core.cpu.simd import (
+    PANEL,
+    Tile,
+    astype,
+    dot_pairs,
+    fma,
+    load_panels,
+    load_rows,
+    store_rows,
+    view,
+    zeros,
+)
 from octavo.core.dtypes import F32, I4, I8
 from octavo.quant.args import Packed
 from octavo.quant.cpu.staging import Staged
@@ -90,13 +101,21 @@ def multiply_tile(
                 for col in range(0, STEP, 2):
                     left = cast(words, float32) + col
                     sums = fma(load_rows(left, x.stride, rows, 1), _floats(at, stride, col, cols, code), sums)
-                    sums = fma(load_rows(left + 1, x.stride, rows, 1), _floats(at, stride, col | 1, cols, code), sums)
+                    sums = fma(
+                        load_rows(left + 1, x.stride, rows, 1), _floats(at, stride, col | 1, cols, code), sums
+                    )
                 words = words + STEP
             else:  # written out: LLVM overrates the cost of this body, and would not unroll it
                 sums = dot_pairs(load_rows(words, x.stride, rows, 1), _pairs(at, stride, 0, cols, code), sums)
-                sums = dot_pairs(load_rows(words + 1, x.stride, rows, 1), _pairs(at, stride, 1, cols, code), sums)
-                sums = dot_pairs(load_rows(words + 2, x.stride, rows, 1), _pairs(at, stride, 2, cols, code), sums)
-                sums = dot_pairs(load_rows(words + 3, x.stride, rows, 1), _pairs(at, stride, 3, cols, code), sums)
+                sums = dot_pairs(
+                    load_rows(words + 1, x.stride, rows, 1), _pairs(at, stride, 1, cols, code), sums
+                )
+                sums = dot_pairs(
+                    load_rows(words + 2, x.stride, rows, 1), _pairs(at, stride, 2, cols, code), sums
+                )
+                sums = dot_pairs(
+                    load_rows(words + 3, x.stride, rows, 1), _pairs(at, stride, 3, cols, code), sums
+                )
                 words = words + STEP // 2
             at, coming = at + step_bytes(code), coming + ahead_step
             if cols > PANEL and address_of(coming) == panel_end:

@@ -1,0 +1,67 @@
+"""One rank's links to the others. A model on a single rank has none, and never imports MPI."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from octavo.core.device import Device
+from octavo.core.records import Array
+from octavo.engine.partition import PIPELINE_AXIS, TENSOR_AXIS, Partition
+from octavo.engine.tensors import Tensor
+from octavo.parallel import Shard, TensorAttr
+from octavo.parallel.group import Group, group, world
+from octavo.transformer.blocks import Share
+
+
+class Links:
+    def __init__(self, partition: Partition, tensors: dict[str, Tensor]) -> None:
+        self.partition = partition
+        self.world, self.pipeline = world(), self._line(PIPELINE_AXIS)
+        self._line(TENSOR_AXIS)  # groups are made together, while every rank is here
+        self._embedded = partition.product(tensors["embed"], transposed=False)
+        (self._summed,) = {_owed(partition.product(tensors[f"layers.0.{name}"])) for name in ("out", "down")}
+        head = tensors.get("head", tensors["embed"])
+        self._vocab, self._logits = head.parts[0].rows, partition.product(head)
+
+    def _line(self, axis: int) -> Group:
+        return group(self.partition.mesh.peers(self.partition.rank, axis))
+
+    def connect(self, device: Device) -> None:
+        for axis in (PIPELINE_AXIS, TENSOR_AXIS):
+            if self._line(axis).size > 1:
+                self._line(axis).connect(device)
+
+    def _share(self, axis: int | None, device: Device) -> Share | None:
+        if axis is None:
+            return None
+        return Share(partial(self._line(axis).sum_in_place, device), leader=self._line(axis).index == 0)
+
+    def embedding_share(self, device: Device) -> Share | None:
+        return self._share(_owed(self._embedded), device)
+
+    def layer_share(self, device: Device) -> Share | None:
+        return self._share(self._summed, device)
+
+    def receiver(self, device: Device, hidden: Array) -> Callable[[], None]:
+        return partial(self.pipeline.receive, device, hidden, self.pipeline.index - 1)
+
+    def sender(self, device: Device, hidden: Array) -> Callable[[], None]:
+        return partial(self.pipeline.send, device, hidden, self.pipeline.index + 1)
+
+    def whole_logits(self, mine: np.ndarray | None, rows: int) -> np.ndarray:
+        """The last stage's shares of the vocabulary, joined, on every rank."""
+        if mine is None:
+            mine = np.empty((rows, self._vocab.size), np.float32)
+        elif Shard(1) in self._logits.placements:
+            line = self._line(self._logits.placements.index(Shard(1)))
+            shapes = [(rows, len(self.partition.span(self._vocab, rank))) for rank in line.ranks]
+            mine = np.concatenate(line.all_gather(mine, shapes), axis=1)
+        if self.pipeline.size > 1:
+            self.pipeline.broadcast(mine, self.pipeline.size - 1)
+        return mine
+
+
+def _owed(attr: TensorAttr) -> int | None:
+    """The mesh axis along which a result is still a partial sum."""
+    return next(iter(attr.partial), None)

@@ -1,0 +1,105 @@
+"""Writing a model as a self-contained folder, a few tensors at a time."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octavo.core.cpu.device import CPU
+from octavo.core.device import Device
+from octavo.engine.checkpoint import MANIFEST, MANIFEST_VERSION, Checkpoint
+from octavo.engine.recipe import Recipe
+from octavo.engine.text import Vocabulary
+from octavo.quant.convert import embedding
+from octavo.quant.files import replacing, save
+from octavo.quant.weight import QuantizedWeight, Weight
+
+SHARD_BYTES = 32 << 20  # a file is closed once it has this much, which bounds what waits in memory
+ERROR_ELEMENTS = 1 << 20  # compared at a time
+
+
+class Report(NamedTuple):
+    bytes_before: int
+    bytes_after: int
+    errors: dict[str, float]  # |W - dequantized| / |W| for each quantized tensor
+
+
+def on_host(home: Device, weight: Any) -> Any:
+    """A QuantizedWeight on the CPU, or a new NumPy array."""
+    if isinstance(weight, QuantizedWeight):
+        return weight._moved(CPU)
+    with home.current():
+        return np.array(home.download(weight._dense() if isinstance(weight, Weight) else weight))
+
+
+def write_folder(
+    op: str,
+    folder: str | os.PathLike[str],
+    files: dict[str, bytes],
+    recipe: Recipe,
+    tensors: Iterable[tuple[str, Any]],
+) -> None:
+    """The folder appears whole or not at all, and replaces nothing but an empty one."""
+    folder = Path(folder).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{op}: {folder} already exists; choose a new folder, or remove it")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(folder) as partial:
+        partial.mkdir()
+        shards: list[str] = []
+        pending: dict[str, Any] = {}
+
+        def flush() -> None:
+            shards.append(f"weights-{len(shards):05}.safetensors")
+            save(partial / shards[-1], pending)
+            pending.clear()
+
+        for name, pending[name] in tensors:  # noqa: B007 (no other name may keep a tensor alive)
+            if sum(tensor.nbytes for tensor in pending.values()) >= SHARD_BYTES:
+                flush()
+        if pending:
+            flush()
+        manifest = {"version": MANIFEST_VERSION, **recipe._asdict(), "files": shards}
+        for name, content in {**files, MANIFEST: json.dumps(manifest, indent=2).encode()}.items():
+            (partial / name).write_bytes(content)
+
+
+def quantize_checkpoint(
+    op: str, checkpoint: Checkpoint, folder: str, recipe: Recipe, names: Iterable[str]
+) -> Report:
+    """Quantize and write the tensors in `names`, which is all of them, perhaps behind a progress bar."""
+    if checkpoint.saved is not None:
+        raise ValueError(f"{op}: {checkpoint.folder} was saved by Octavo; quantize the original checkpoint")
+    errors = {}
+
+    def tensors() -> Iterator[tuple[str, Any]]:
+        for name in names:
+            tensor = checkpoint.tensors[name]
+            rows, cols = (
+                [range(part.rows.size) for part in tensor.parts],
+                tensor.cols and range(tensor.cols.size),
+            )
+            weight = on_host(CPU, checkpoint.read(name, rows, cols, recipe, CPU))
+            if isinstance(weight, QuantizedWeight):
+                errors[name] = _relative_error(checkpoint.floats(name, rows, cols), weight)
+            yield name, weight
+
+    write_folder(op, folder, Vocabulary(checkpoint.folder).files, recipe, tensors())
+    return Report(
+        checkpoint.nbytes,
+        sum(f.stat().st_size for f in Path(folder).expanduser().glob("*.safetensors")),
+        errors,
+    )
+
+
+def _relative_error(w: np.ndarray, qw: QuantizedWeight) -> float:
+    lost = total = 0.0
+    step = max(ERROR_ELEMENTS // w.shape[1], 1)
+    for start in range(0, len(w), step):
+        rows = w[start : start + step].astype(np.float64)
+        lost += np.square(rows - embedding(np.arange(start, start + len(rows)), qw)).sum()
+        total += np.square(rows).sum()
+    return (lost / total) ** 0.5 if total else 0.0

@@ -1,0 +1,27 @@
+"""`show_config`."""
+
+import platform
+
+import numpy as np
+
+from octavo.core import cache
+from octavo.core.cpu.count import get_num_threads
+
+
+def show_config() -> None:
+    """Print the versions, the back ends, the instruction set, the threads and where kernels are cached."""
+    import numba
+
+    from octavo import __version__
+    from octavo.core.cpu import target
+    from octavo.core.cuda.runtime import describe
+
+    lines = {
+        "octavo": f"{__version__} (Python {platform.python_version()}, NumPy {np.__version__}, Numba {numba.__version__})",
+        "cpu": f"{target.instruction_set()} ({target.CPU_NAME})",
+        "threads": get_num_threads(),
+        "cuda": describe(),
+        "kernel cache": cache.directories()[-1],
+    }
+    for name, value in lines.items():
+        print(f"{name + ':':14}{value}")

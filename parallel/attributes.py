@@ -1,0 +1,161 @@
+"""How one tensor, and the tensors of one operator, lie on a mesh."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from octavo.core import checks
+from octavo.parallel.mesh import REDUCTIONS, Partial, Placement, ProcessMesh, Replicate, Shard
+
+Axes = int | tuple[int, ...]
+
+
+def axes_of(entry: Axes) -> tuple[int, ...]:
+    return entry if isinstance(entry, tuple) else () if entry == -1 else (entry,)
+
+
+def entry_of(axes: Sequence[int]) -> Axes:
+    return tuple(axes) if len(axes) > 1 else axes[0] if axes else -1
+
+
+def split(span: range, parts: int, unit: int = 1) -> list[range]:
+    """Pieces of equally many units, but for the last, which are shorter or empty."""
+    step = -(-len(span) // (unit * parts)) * unit
+    edges = [min(span.start + part * step, span.stop) for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
+
+
+@dataclass(frozen=True)
+class TensorAttr:
+    """`dims_mapping[i]` is the mesh axis that splits dimension i: -1 for none, or a tuple, outermost first.
+
+    `partial` maps a mesh axis to the reduction still owed along it. `units[i]`, if given, is a run of
+    dimension i that no shard may cut, such as a head or a quantization group.
+    """
+
+    mesh: ProcessMesh
+    dims_mapping: tuple[Axes, ...]
+    partial: Mapping[int, str] = field(default_factory=dict, hash=False)
+    units: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        checks.instance("TensorAttr", "mesh", self.mesh, ProcessMesh)
+        mapping = tuple(entry_of(e) if isinstance(e, Sequence) else e for e in self.dims_mapping)
+        for axis in (*(axis for entry in mapping for axis in axes_of(entry)), *self.partial, *self.units):
+            checks.integer("TensorAttr", "an axis or unit", axis, -(2**31))
+        self.__dict__.update(
+            dims_mapping=mapping, partial=dict(self.partial), units=tuple(self.units) or (1,) * len(mapping)
+        )
+
+    @classmethod
+    def from_placements(cls, mesh: ProcessMesh, placements: Sequence[Placement], ndim: int) -> Self:
+        """From one placement for each mesh axis."""
+        op = "from_placements"
+        if len(placements) != len(mesh.shape):
+            raise ValueError(
+                f"{op}: a mesh of shape {mesh.shape} needs {len(mesh.shape)} placements; got {len(placements)}"
+            )
+        mapping: list[list[int]] = [[] for _ in range(ndim)]
+        partial = {}
+        for axis, placement in enumerate(placements):
+            if isinstance(placement, Shard):
+                mapping[checks.integer(op, "a Shard's dim", placement.dim, -ndim, ndim - 1)].append(axis)
+            elif isinstance(placement, Partial):
+                partial[axis] = placement.reduce_type
+            elif not isinstance(placement, Replicate):
+                raise TypeError(f"{op}: a placement must be Shard, Replicate or Partial; got {placement!r}")
+        return cls(mesh, tuple(map(entry_of, mapping)), partial)
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        found: dict[int, Placement] = {axis: Partial(kind) for axis, kind in self.partial.items()}
+        found |= {axis: Shard(dim) for dim, entry in enumerate(self.dims_mapping) for axis in axes_of(entry)}
+        return tuple(found.get(axis, Replicate()) for axis in range(len(self.mesh.shape)))
+
+    def _fault(self, shape: Sequence[int]) -> str | None:
+        used = [*(axis for entry in self.dims_mapping for axis in axes_of(entry)), *self.partial]
+        if not len(shape) == len(self.dims_mapping) == len(self.units):
+            return f"dims_mapping and units need an entry for each dimension of {tuple(shape)}"
+        if any(not 0 <= axis < len(self.mesh.shape) for axis in used):
+            return f"a mesh of shape {self.mesh.shape} lacks one of the axes {used}"
+        if len(set(used)) < len(used):
+            return f"a mesh axis is used twice in {used}"
+        if any(kind not in REDUCTIONS for kind in self.partial.values()):
+            return f"a reduction must be one of {', '.join(REDUCTIONS)}; got {self.partial}"
+        return "units must be positive" if any(unit < 1 for unit in self.units) else None
+
+    def _require(self, op: str, name: str, shape: Sequence[int]) -> None:
+        if fault := self._fault(shape):
+            raise ValueError(f"{op}: {name} is not valid: {fault}")
+
+    def verify(self, shape: Sequence[int]) -> bool:
+        """Whether this can describe a tensor of `shape`. Sizes need not divide evenly."""
+        return self._fault(shape) is None
+
+    def slices(self, shape: Sequence[int], rank: int) -> tuple[slice, ...]:
+        """The block of a tensor of `shape` that `rank` holds."""
+        self._require("slices", "the attribute", shape)
+        at, block = self.mesh.coordinates(rank), []
+        for size, entry, unit in zip(shape, self.dims_mapping, self.units, strict=True):
+            span = range(size)
+            for axis in axes_of(entry):
+                span = split(span, self.mesh.shape[axis], unit)[at[axis]]
+            block.append(slice(span.start, span.stop))
+        return tuple(block)
+
+    def _fields(self) -> dict[str, Any]:
+        mesh = {"mesh": self.mesh._grid.tolist(), "dim_names": self.mesh.dim_names}
+        return {"mesh": mesh, "dims_mapping": self.dims_mapping, "partial": self.partial, "units": self.units}
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        partial = {int(axis): kind for axis, kind in fields["partial"].items()}
+        return cls(ProcessMesh(**fields["mesh"]), fields["dims_mapping"], partial, fields["units"])
+
+    def to_json(self) -> str:
+        return json.dumps(self._fields())
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return _parsed(cls, text)
+
+
+@dataclass(frozen=True)
+class OperatorAttr:
+    """The attributes that an operator needs of its inputs, and gives its outputs, by argument name."""
+
+    op_type: str
+    inputs: Mapping[str, TensorAttr]
+    outputs: Mapping[str, TensorAttr]
+
+    def verify(self, shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Whether all its tensors share one mesh, and each is an argument in `shapes` that it can describe."""
+        named = [*self.inputs.items(), *self.outputs.items()]
+        one_mesh = len({attr.mesh for _, attr in named}) <= 1
+        return one_mesh and all(name in shapes and attr.verify(shapes[name]) for name, attr in named)
+
+    def to_json(self) -> str:
+        inputs, outputs = (
+            {name: attr._fields() for name, attr in side.items()} for side in (self.inputs, self.outputs)
+        )
+        return json.dumps({"op_type": self.op_type, "inputs": inputs, "outputs": outputs})
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        inputs, outputs = (
+            {name: TensorAttr._from_fields(attr) for name, attr in fields[side].items()}
+            for side in ("inputs", "outputs")
+        )
+        return cls(fields["op_type"], inputs, outputs)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return _parsed(cls, text)
+
+
+def _parsed(cls: Any, text: str) -> Any:
+    try:
+        return cls._from_fields(json.loads(text))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"from_json: not a {cls.__name__} ({type(error).__name__}: {error})") from None

@@ -1,0 +1,36 @@
+"""One suite for every back end: a test that takes `backend` runs on the CPU, and on a GPU or the emulator."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import octavo as ov
+from tests.backends import CpuBackend
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu"], scope="session")
+def backend(request):
+    return CpuBackend()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def threads():
+    """Sets the thread count for one test."""
+    before = ov.get_num_threads()
+    yield ov.set_num_threads
+    ov.set_num_threads(before)

@@ -1,0 +1,66 @@
+"""`rms_norm` and `layer_norm`."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from octavo.core import checks
+from octavo.core.device import Device, Step
+from octavo.core.dispatch import Call
+from octavo.core.records import Array, matrix
+from octavo.transformer.args import COPY, LAYER, RMS, NormArgs
+
+
+class Norm(NamedTuple):
+    kind: int = COPY
+    eps: float = 0.0
+    weight: Array | None = None
+    bias: Array | None = None
+
+    def args(self, x: Array, out: Array, sections: int = 1, picks: Array | None = None) -> NormArgs:
+        rows, width = out.shape
+        return NormArgs(
+            matrix(x),
+            matrix(out),
+            matrix(self.weight),
+            matrix(self.bias),
+            picks,
+            rows,
+            sections,
+            width // sections,
+            self.kind,
+            self.eps,
+        )
+
+    def steps(
+        self, device: Device, x: Array, out: Array, sections: int = 1, picks: Array | None = None
+    ) -> list[Step]:
+        return device.kernels("transformer").norm(self.args(x, out, sections, picks))
+
+
+def rms_norm(x: Any, weight: Any, eps: float = 1e-5) -> Any:
+    """x / sqrt(mean(x**2) + eps) * weight along the last axis, in the type and dtype of x."""
+    return _normalise("rms_norm", RMS, x, weight, None, eps)
+
+
+def layer_norm(x: Any, weight: Any, bias: Any = None, eps: float = 1e-5) -> Any:
+    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias along the last axis, in the type and dtype of x."""
+    return _normalise("layer_norm", LAYER, x, weight, bias, eps)
+
+
+def _normalise(op: str, kind: int, x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    with Call(op) as call:
+        x = call.floats("x", x)
+        if x.ndim == 0:
+            raise ValueError(f"{op}: x must have shape (..., width); got ()")
+        width = x.shape[-1:]
+        norm = Norm(
+            kind,
+            checks.real(op, "eps", eps, 0),
+            call.optional("weight", weight, width),
+            call.optional("bias", bias, width),
+        )
+        out = call.device.empty(x.shape, x.dtype)
+        if out.size:
+            shape = (prod(x.shape[:-1]), *width)
+            call.device.run(norm.steps(call.device, x.reshape(shape), out.reshape(shape)))
+        return call.result(out)
