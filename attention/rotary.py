@@ -119,7 +119,9 @@ class Rotary:
                 table = np.concatenate([self._rows(op, np.arange(s, s + TABLE_BLOCK)) for s in starts])
             else:
                 table = self._rows(op, np.arange(max(positions, len(self._given))))
-            rope = self._tables[device] = Rope(device.upload(table), self._dim, self._half)
+            rope = Rope(device.upload(table), self._dim, self._half)
+            device.synchronize()  # later calls may come on other streams
+            self._tables[device] = rope
         return rope
 
 

@@ -99,7 +99,11 @@ def addressing(device: Device, layout: str, n: int, k: int, bits: int) -> Addres
     else:
         place = {"cpu": _cpu, "cuda": _cuda, "paddle-sm70": _paddle_sm70, "paddle-sm80": _paddle_sm80}[layout]
         rows, cols = place(r, c, bits)
-    return Addressing(device.upload(rows), device.upload(cols), bits <= 8 and layout not in ("plain", "cpu"))
+    tables = Addressing(
+        device.upload(rows), device.upload(cols), bits <= 8 and layout not in ("plain", "cpu")
+    )
+    device.synchronize()  # later calls may come on other streams
+    return tables
 
 
 def pack_scales(device: Device, scales: Array) -> Array:

@@ -1,6 +1,12 @@
 """What a test needs to know about the back end that it runs on."""
 
+import os
+from contextlib import suppress
+from functools import cache
+
 import numpy as np
+
+from octavo.core.cuda import runtime
 
 
 class CpuBackend:
@@ -15,3 +21,34 @@ class CpuBackend:
     def get(self, array):
         assert isinstance(array, np.ndarray)
         return array
+
+
+class CudaBackend:
+    """A real GPU if there is one, and otherwise the emulator."""
+
+    exact = False
+
+    def __init__(self, index=0):
+        self.device, self.index = f"cuda:{index}", index
+        self.cupy, self.small = cuda_library()
+
+    def put(self, array):
+        with self.cupy.cuda.Device(self.index):
+            return self.cupy.asarray(np.array(array, order="C"))
+
+    def get(self, array):
+        assert isinstance(array, self.cupy.ndarray)
+        return array.get()
+
+
+@cache
+def cuda_library():
+    """(CuPy or its imitation, whether it is the imitation). OCTAVO_TEST_CUDA=emulator passes a GPU over."""
+    if os.environ.get("OCTAVO_TEST_CUDA") != "emulator":
+        with suppress(ImportError, RuntimeError):
+            runtime.cuda_device("tests", 0)
+            return runtime.import_cupy(), False
+    from tests import emulator
+
+    emulator.install()
+    return emulator.cupy, True

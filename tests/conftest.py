@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import octavo as ov
-from tests.backends import CpuBackend
+from tests.backends import CpuBackend, CudaBackend
 
 settings.register_profile(
     "seeded",
@@ -18,9 +18,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["cpu"], scope="session")
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], scope="session")
 def backend(request):
-    return CpuBackend()
+    return CpuBackend() if request.param == "cpu" else CudaBackend()
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    return CudaBackend()
 
 
 @pytest.fixture

@@ -1,0 +1,117 @@
+// The product for many tokens, which the tensor cores limit. A block owns 128 output columns of TOKENS
+// tokens, and each of its four warps 64 columns of half the tokens. Tiles of 64 along k come through a ring
+// of cp.async stages. Weights are copied in fragment order, and x is swizzled so that the 16-byte loads of a
+// quarter warp, two tokens by four chunks, cover all 32 banks.
+#include "fragments.cuh"
+
+constexpr int STAGES = 3, PANELS = 8, WARP_PANELS = 4, OCTETS = TOKENS / 16;  // of tokens, for a warp
+constexpr int SUMS_STRIDE = PANELS * PANEL + 4;  // spreads the four tokens of one store over the banks
+
+struct Stage {
+  uint4 x[TOKENS][8];
+  uint4 weights[PANELS][VECTORS][32];
+  float scales[PANELS][2][PANEL];  // for each half of k
+};
+
+static_assert(THREADS == 128 && STAGES * sizeof(Stage) <= SHARED_BYTES && TOKENS * SUMS_STRIDE * 4 <= SHARED_BYTES);
+
+DEVICE int swizzled(int token, int chunk) { return chunk ^ token % 2 * 4; }
+
+// The weight panel in slot `slot` of a block. Past the end it repeats the last, whose sums are dropped.
+DEVICE i64 panel_in(const ProductArgs& a, int column_block, int slot) {
+  i64 panel = (i64)column_block * PANELS + slot;
+  if (pairs_columns(a)) panel = (i64)column_block * (PANELS / 2) + slot % (PANELS / 2) + slot / (PANELS / 2) * (a.epilogue.width / PANEL);
+  return lesser(panel, (a.weight.n - 1) / PANEL);
+}
+
+// A thread copies one chunk of every 16th token, and every 16th vector of one panel.
+struct Loader {
+  const u8 *x, *weights;
+  const float* scales;
+  int tokens;  // from this thread's first to the end
+
+  __device__ __forceinline__ void fetch(const ProductArgs& a, Stage& stage, int tile) const {
+    int chunk = threadIdx.x % 8, token = threadIdx.x / 8, slot = threadIdx.x / 16, part = threadIdx.x % 16;
+    bool within_k = tile * TILE_K + chunk * 8 < a.weight.k;
+    const u8* row = x + tile * (2 * TILE_K);
+    _Pragma("unroll 2") for (int i = 0; i < TOKENS; i += 16, row += 16 * a.x_stride) {  // unrolled fully, it spills
+      bool valid = within_k && i < tokens;
+      copy_async(&stage.x[token + i][swizzled(token, chunk)], valid ? row : a.x, valid);
+    }
+    UNROLL for (int i = 0; i < VECTORS * 32; i += 16)
+      copy_async(&stage.weights[slot][i / 32][i % 32 + part], weights + (i64)tile * TILE_BYTES + i * 16, true);
+    if (part < 8) {
+      int group = lesser((tile * TILE_K + part / 4 * 32) >> a.group_bits, (int)a.weight.groups - 1);
+      copy_async(&stage.scales[slot][part / 4][part % 4 * 4], scales + (i64)group * PANEL, true);
+    }
+  }
+};
+
+// HALVES halves of a tile, from `first`, which share a scale.
+template <int HALVES>
+DEVICE void accumulate(float (&totals)[WARP_PANELS][OCTETS][4], const Stage& stage, int first, int slot, int token, int lane) {
+  uint4 x[OCTETS][HALVES];
+  UNROLL for (int i = 0; i < OCTETS; ++i)
+    UNROLL for (int h = 0; h < HALVES; ++h) x[i][h] = stage.x[token + 8 * i][swizzled(token, 4 * (first + h) + lane % 4)];
+  UNROLL for (int p = 0; p < WARP_PANELS; ++p) {
+    Tile tile;
+    UNROLL for (int v = 0; v < VECTORS; ++v) tile.set(v, stage.weights[slot + p][v][lane]);
+    unsigned fragments[HALVES][2][4];
+    UNROLL for (int h = 0; h < HALVES; ++h) weight_fragments(tile, first + h, fragments[h]);
+    float scales[2] = {stage.scales[slot + p][first][lane / 4], stage.scales[slot + p][first][lane / 4 + 8]};
+    UNROLL for (int i = 0; i < OCTETS; ++i) {
+      float sums[4] = {};
+      UNROLL for (int h = 0; h < HALVES; ++h) multiply_half(CODE == DTYPE ? totals[p][i] : sums, fragments[h], x[i][h]);
+      if (CODE != DTYPE) add_scaled(totals[p][i], sums, scales);
+    }
+  }
+}
+
+KERNEL __launch_bounds__(THREADS) linear_tiled(const ProductArgs a) {
+  Stage* stages = (Stage*)shared_memory();
+  int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  unsigned columns = a.column_blocks, splits = a.splits;
+  int column_block = blockIdx.x % columns, split = blockIdx.x / columns % splits;
+  i64 first_token = (i64)(blockIdx.x / columns / splits) * TOKENS;
+  int first = split * a.split_tiles, count = lesser(a.split_tiles, (a.weight.k + TILE_K - 1) / TILE_K - first);
+
+  i64 panel = panel_in(a, column_block, threadIdx.x / 16), copied_token = first_token + threadIdx.x / 8;
+  const Loader loader{a.x + copied_token * a.x_stride + threadIdx.x % 8 * 16,
+                      a.weight.data + panel * a.weight.panel_bytes + threadIdx.x % 16 * 16,
+                      a.weight.scales + panel * a.weight.groups * PANEL + threadIdx.x % 4 * 4,
+                      (int)lesser(a.m - copied_token, (i64)TOKENS)};
+  UNROLL for (int i = 0; i < STAGES - 1; ++i) {
+    if (i < count) loader.fetch(a, stages[i], first + i);
+    commit_copies();
+  }
+
+  int slot = warp % 2 * WARP_PANELS, token = warp / 2 * (TOKENS / 2);
+  float totals[WARP_PANELS][OCTETS][4] = {};
+  ROLLED for (int i = 0; i < count; ++i) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();  // tile i has landed for all, and all are done with the stage that is refilled next
+    if (int ahead = i + STAGES - 1; ahead < count) loader.fetch(a, stages[ahead % STAGES], first + ahead);
+    commit_copies();
+    const Stage& stage = stages[i % STAGES];
+    if (TOKENS == 64 && a.group_bits == 5) {  // the taller tile has no registers for both forms
+      UNROLL for (int half = 0; half < 2; ++half) accumulate<1>(totals, stage, half, slot, token + lane / 4, lane);
+    } else {
+      accumulate<2>(totals, stage, 0, slot, token + lane / 4, lane);
+    }
+  }
+
+  // The sums go through shared memory, so that neighbouring threads write neighbouring outputs.
+  __syncthreads();
+  float* sums = (float*)shared_memory();
+  UNROLL for (int p = 0; p < WARP_PANELS; ++p)
+    UNROLL for (int i = 0; i < OCTETS; ++i)
+      UNROLL for (int c = 0; c < 4; ++c)
+        sums[(token + 8 * i + lane % 4 * 2 + c % 2) * SUMS_STRIDE + (slot + p) * PANEL + lane / 4 + c / 2 * 8] = totals[p][i][c];
+  __syncthreads();
+  bool paired = pairs_columns(a);
+  int width = paired ? THREADS / 2 : THREADS, col = threadIdx.x % width, tokens = lesser(a.m - first_token, (i64)TOKENS);
+  for (int i = threadIdx.x / width; i < tokens; i += THREADS / width) {
+    const float* mine = sums + i * SUMS_STRIDE + col;
+    emit(a, split, first_token + i, (i64)column_block * width + col, mine[0], paired ? mine[width] : 0.f);
+  }
+}

@@ -1,0 +1,47 @@
+// What the two product kernels share: their arguments, the "cuda" layout, and the epilogue.
+//
+// Weights are the A operand of mma and tokens the columns of B, so a batch of 8 wastes nothing. Codes widen
+// to 16-bit floats exactly, and a group's float32 sum is multiplied by its float32 scale: no weight is rounded.
+#pragma once
+#include "args.cuh"
+
+constexpr int TILE_K = 64;
+
+struct ProductArgs {
+  u8* x;  // rows are aligned to 16 bytes, and readable up to k rounded up to 8
+  i64 x_stride, m;
+  Packed weight;
+  Epilogue epilogue;
+  float* sums;  // (split, m, n), for the finishing kernel; if null, the product applies the epilogue itself
+  i64 splits, split_tiles;  // of k
+  i64 column_blocks;
+  i64 group_bits;  // log2 of the group size; 31 if a row has one scale
+};
+
+DEVICE float activate(float x, int activation) {
+  if (activation == IDENTITY) return x;
+  if (activation == RELU) return greater(x, 0.f);
+  if (activation == GELU || activation == GEGLU) return 0.5f * x * erfcf(x * -0.70710678f);
+  float z = activation == GELU_TANH ? 1.5957691216f * x * fmaf(x * x, 0.044715f, 1.f) : x;
+  return __fdividef(x, 1.f + expf(-z));
+}
+
+DEVICE void finish(const Epilogue& e, i64 token, i64 col, float sum, float up) {
+  bool gated = e.activation >= SWIGLU;
+  if (e.bias.data) {
+    sum += load(e.bias, 0, col);
+    if (gated) up += load(e.bias, 0, e.width + col);
+  }
+  float y = activate(sum, e.activation);
+  if (gated) y *= up;
+  store(e.out, token, col, e.residual.data ? fmaf(load(e.residual, token, col), e.residual_scale, y) : y);
+}
+
+// Whether a block owns gate columns together with their partners.
+DEVICE bool pairs_columns(const ProductArgs& a) { return !a.sums && a.epilogue.activation >= SWIGLU; }
+
+DEVICE void emit(const ProductArgs& a, i64 split, i64 token, i64 col, float sum, float up) {
+  if (token >= a.m || col >= (a.sums ? a.weight.n : a.epilogue.width)) return;
+  if (a.sums) a.sums[(split * a.m + token) * a.weight.n + col] = sum;
+  else finish(a.epilogue, token, col, sum, up);
+}
