@@ -59,8 +59,8 @@ class QuantizedLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"bits={self.qweight.bits}, group_size={self.qweight.group_size}"
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, bits={self.qweight.bits}, group_size={self.qweight.group_size}"
         )
 
 

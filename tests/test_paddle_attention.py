@@ -44,7 +44,9 @@ def assert_close(got, want, dtype):
 def test_masked_multihead_attention(backend, rng, dtype, groups, lengths, sections, neox):
     slots, put = lengths or [11] * 3, backend.put
     x = rng.standard_normal((3, (H + 2 * groups) * D)).astype(dtype)
-    bias = rng.standard_normal((3, H, D) if groups == H else (H + 2 * groups, D)).astype(dtype) / dtype.type(4)
+    bias = rng.standard_normal((3, H, D) if groups == H else (H + 2 * groups, D)).astype(dtype) / dtype.type(
+        4
+    )
     mask = rng.standard_normal((3, H, 1, max(slots) + 1)).astype(dtype)
     tables = rng.uniform(-1, 1, (2, 3, 1, 1, D)).astype(np.float32)
     cache = rng.standard_normal((2, 3, groups, 20, D)).astype(dtype)
@@ -106,7 +108,12 @@ def put_arrays(backend, args):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("groups", "masked", "rope_shape", "neox"),
-    [(4, False, None, False), (2, True, (5, D // 2), False), (1, False, (1, D // 2), True), (4, True, (1, D), True)],
+    [
+        (4, False, None, False),
+        (2, True, (5, D // 2), False),
+        (1, False, (1, D // 2), True),
+        (4, True, (1, D), True),
+    ],
 )
 def test_block_multihead_attention(backend, rng, dtype, groups, masked, rope_shape, neox):
     args = block_arguments(rng, groups, dtype)
@@ -117,7 +124,9 @@ def test_block_multihead_attention(backend, rng, dtype, groups, masked, rope_sha
         args["qkv_bias"] = rng.uniform(-0.5, 0.5, qkv.shape[1]).astype(dtype)
         qkv += args["qkv_bias"].astype(np.float64)
     if rope_shape:
-        args["rope_emb"] = tables = rng.uniform(-1, 1, (2, rope_shape[0], 12, 1, rope_shape[1])).astype(np.float32)
+        args["rope_emb"] = tables = rng.uniform(-1, 1, (2, rope_shape[0], 12, 1, rope_shape[1])).astype(
+            np.float32
+        )
         if rope_shape[1] < D:
             tables = np.tile(tables, 2) if neox else np.repeat(tables, 2, axis=-1)
         tables = np.broadcast_to(tables[:, :, :, 0], (2, 5, 12, D))

@@ -17,7 +17,7 @@ SAVED = [
     ("linear_10.b_0", (3,), "float32"),
     ("linear_1.w_0", (2, 3), "float64"),
     ("Zeta", (130,), "float16"),
-    ("codes", (2, 1, 4), "int8"),
+    ("codes", (2, 1, 4), "int32"),
     ("brain", (5,), BF16),
     ("steps", (), "int64"),
 ]
@@ -33,7 +33,9 @@ def model(request, tmp_path):
 
 
 def one_parameter(folder, record):
-    (folder / "m.json").write_text('{"program":{"regions":[{"blocks":[{"ops":[{"#":"p","A":[0,0,0,"w"]}]}]}]}}')
+    (folder / "m.json").write_text(
+        '{"program":{"regions":[{"blocks":[{"ops":[{"#":"p","A":[0,0,0,"w"]}]}]}]}}'
+    )
     (folder / "m.pdiparams").write_bytes(record)
     return folder / "m"
 

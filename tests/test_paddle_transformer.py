@@ -39,7 +39,9 @@ def check_case(backend, name, weights, heads=slice(None), **options):
     extra = {key: put(case[key]) for key in ("seq_lens", "rotary_embs", "attn_mask") if key in case}
     if "pre_caches" in case:
         extra["pre_caches"] = [put(prefix[:, :, heads]) for prefix in case["pre_caches"]]
-    out, same = paddle.fused_multi_transformer(put(case["x"]), **weights, cache_kvs=caches, **extra, **options)
+    out, same = paddle.fused_multi_transformer(
+        put(case["x"]), **weights, cache_kvs=caches, **extra, **options
+    )
     assert same is caches
     assert_close(backend.get(out), case["out"])
     for i, step in enumerate(case["time_steps"]):
@@ -49,7 +51,12 @@ def check_case(backend, name, weights, heads=slice(None), **options):
         if "rotary_embs" in case:
             extra["rotary_embs"] = put(case["step_rotary_embs"][i])
         out, _ = paddle.fused_multi_transformer(
-            put(case["step_x"][i]), **weights, cache_kvs=caches, time_step=np.array([step]), **extra, **options
+            put(case["step_x"][i]),
+            **weights,
+            cache_kvs=caches,
+            time_step=np.array([step]),
+            **extra,
+            **options,
         )
         assert_close(backend.get(out), case["step_out"][i])
     assert_close(np.stack([backend.get(cache) for cache in caches]), want_caches)
@@ -65,14 +72,22 @@ def reference(x, lists, causal, alpha=1.0, activation="gelu"):
 
         def norm(u, name, w=w):
             centred = u - u.mean(-1, keepdims=True)
-            return centred / np.sqrt(u.var(-1, keepdims=True) + 1e-5) * w[f"{name}_scales"] + w.get(f"{name}_biases", 0)
+            return centred / np.sqrt(u.var(-1, keepdims=True) + 1e-5) * w[f"{name}_scales"] + w.get(
+                f"{name}_biases", 0
+            )
 
         qkv = np.einsum("bte,chde->btchd", norm(x, "ln"), w["qkv_weights"]) + w.get("qkv_biases", 0)
         q, k, v = np.moveaxis(qkv, 2, 0)
-        terms = np.exp(np.einsum("bihd,bjhd->bhij", q, k) / q.shape[-1] ** 0.5) * (np.tri(tokens) if causal else 1)
-        mixed = np.einsum("bhij,bjhd->bihd", terms / terms.sum(-1, keepdims=True), v).reshape(batch, tokens, -1)
+        terms = np.exp(np.einsum("bihd,bjhd->bhij", q, k) / q.shape[-1] ** 0.5) * (
+            np.tri(tokens) if causal else 1
+        )
+        mixed = np.einsum("bhij,bjhd->bihd", terms / terms.sum(-1, keepdims=True), v).reshape(
+            batch, tokens, -1
+        )
         x = alpha * x + mixed @ w["linear_weights"] + w.get("linear_biases", 0)
-        inner = act.get(activation, np.asarray)(norm(x, "ffn_ln") @ w["ffn1_weights"] + w.get("ffn1_biases", 0))
+        inner = act.get(activation, np.asarray)(
+            norm(x, "ffn_ln") @ w["ffn1_weights"] + w.get("ffn1_biases", 0)
+        )
         x = alpha * x + inner @ w["ffn2_weights"] + w.get("ffn2_biases", 0)
     return x
 
@@ -108,13 +123,17 @@ def test_a_mask_alone_decides_what_is_seen(backend, dtype):
     lists = entries("mha")
     for causal, seen in ((True, np.tri(5)), (False, np.ones((5, 5)))):
         mask = ((seen - 1) * 1e4 if dtype == np.float32 else seen).astype(dtype)[None, None]
-        out = paddle.fused_multi_transformer(backend.put(X), **put_all(backend, lists), attn_mask=backend.put(mask))
+        out = paddle.fused_multi_transformer(
+            backend.put(X), **put_all(backend, lists), attn_mask=backend.put(mask)
+        )
         assert_close(backend.get(out), reference(X, lists, causal))
 
 
 def test_bias_lists_may_be_none(backend):
     missing = dict.fromkeys(["ln_biases", "qkv_biases", "ffn2_biases"])
-    out = paddle.fused_multi_transformer(backend.put(X), **put_all(backend, entries("mha")) | missing, causal=True)
+    out = paddle.fused_multi_transformer(
+        backend.put(X), **put_all(backend, entries("mha")) | missing, causal=True
+    )
     assert_close(backend.get(out), reference(X, entries("mha") | missing, True))
 
 
@@ -150,7 +169,9 @@ def test_quantized_weights(backend, bits):
 
 def test_weights_are_packed_once_and_never_go_stale(backend, monkeypatch):
     packed, pack = [], paddle.layers.dense_weight
-    monkeypatch.setattr(paddle.layers, "dense_weight", lambda home, w: packed.append(w.shape) or pack(home, w))
+    monkeypatch.setattr(
+        paddle.layers, "dense_weight", lambda home, w: packed.append(w.shape) or pack(home, w)
+    )
     lists = {name: value.copy() for name, value in entries("mha").items()}
     weights = put_all(backend, lists)
     for count in (8, 9, 10):
@@ -171,7 +192,9 @@ def test_decode_skips_empty_rows_and_a_token_sees_itself(backend):
     want = reference(X, lists, True)
     assert_close(backend.get(out), want * (np.arange(5) < [[0], [3]])[..., None])
     mask = put(np.array([0, 0, 0, -1e4, -1e4, -1e4], np.float32).reshape(1, 1, 1, 6))
-    out, _ = paddle.fused_multi_transformer(put(X[:, 3:4]), **common, seq_lens=[[0], [3]], time_step=5, attn_mask=mask)
+    out, _ = paddle.fused_multi_transformer(
+        put(X[:, 3:4]), **common, seq_lens=[[0], [3]], time_step=5, attn_mask=mask
+    )
     assert_close(backend.get(out)[:, 0], [np.zeros(32), want[1, 3]])
     assert backend.get(mask)[0, 0, 0, 3] == -1e4
     for cache in map(backend.get, caches):
@@ -182,6 +205,15 @@ def test_decode_skips_empty_rows_and_a_token_sees_itself(backend):
 def test_no_tokens(backend, shape):
     x = backend.put(np.zeros(shape, np.float32))
     assert paddle.fused_multi_transformer(x, **put_all(backend, entries("mha")), causal=True).shape == shape
+
+
+def test_torch_caches_are_written_in_place():
+    torch = pytest.importorskip("torch")
+    weights = {name: list(torch.tensor(value)) for name, value in entries("mha").items()}
+    caches = [torch.zeros(2, 2, 4, 5, 8) for _ in range(2)]
+    out, _ = paddle.fused_multi_transformer(torch.tensor(X), **weights, cache_kvs=caches, causal=True)
+    assert_close(out.numpy(), GOLDEN["pre_ln.out"])
+    assert_close(torch.stack(caches).numpy(), GOLDEN["pre_ln.cache_kvs"][..., :5, :])
 
 
 def ones(*shape):
@@ -230,7 +262,9 @@ def test_bad_input_writes_nothing(backend, change, message):
 def test_layers_cannot_share_a_cache(backend):
     caches = [backend.put(ones(2, 2, 4, 6, 8))] * 2
     with pytest.raises(ValueError, match=r"cache_kvs\[0\] overlaps cache_kvs\[1\]"):
-        paddle.fused_multi_transformer(backend.put(X), **put_all(backend, entries("mha")), cache_kvs=caches, causal=True)
+        paddle.fused_multi_transformer(
+            backend.put(X), **put_all(backend, entries("mha")), cache_kvs=caches, causal=True
+        )
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(np.float32, 4), (np.float16, 8), (BF16, 8)])
@@ -253,7 +287,9 @@ def run_python(*args, ranks=None):
         found = next(filter(None, (shutil.which("mpiexec", path=folder) for folder in folders)), None)
         launcher = [found or pytest.skip("mpiexec is not installed"), "-n", str(ranks)]
     root = Path(__file__).parent.parent
-    done = subprocess.run([*launcher, sys.executable, *args], cwd=root, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        [*launcher, sys.executable, *args], cwd=root, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -273,3 +309,16 @@ def test_one_process_imports_neither_mpi_nor_torch():
         print([name for name in ("mpi4py", "torch", "paddle") if name in sys.modules])
     """
     assert run_python("-c", code).strip() == "[]"
+
+
+@pytest.mark.process
+def test_a_ring_from_paddles_launcher_is_refused(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    code = """if True:
+        from tests.test_paddle_transformer import X, entries, paddle
+        try:
+            paddle.fused_multi_transformer(X, **entries("mha"), causal=True, ring_id=0)
+        except ValueError as error:
+            print(error)
+    """
+    assert "needs ranks started by mpiexec" in run_python("-c", code, ranks=1)

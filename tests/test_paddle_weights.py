@@ -27,7 +27,14 @@ def paddle_bytes(q, bits, arch):
     elif arch == 70:
         p = k * N + 8 * (n // 8) + 4 * (n % 2) + n % 8 // 2
     elif bits == 8:
-        p = 2 * K * (n // 2) + 128 * (k // 64) + 64 * (n % 2) + 16 * (k % 64 // 16) + 2 * (k % 8) + k % 16 // 8
+        p = (
+            2 * K * (n // 2)
+            + 128 * (k // 64)
+            + 64 * (n % 2)
+            + 16 * (k % 64 // 16)
+            + 2 * (k % 8)
+            + k % 16 // 8
+        )
     else:
         p = 4 * K * (n // 4) + 256 * (k // 64) + 64 * (n % 4) + 32 * (k % 64 // 32)
         p += 8 * (k % 8 // 2) + 4 * (k % 2) + k % 32 // 8
@@ -64,7 +71,10 @@ def test_weight_quantize_gives_paddles_bits(backend, matrix):
 
 def test_the_default_arch_is_80_and_strides_do_not_matter(backend, rng):
     w = rng.standard_normal((32, 128)).astype(np.float16)
-    got, want = paddle.weight_quantize(backend.put(w).T[::2]), paddle.weight_quantize(backend.put(w.T[::2]), arch=80)
+    got, want = (
+        paddle.weight_quantize(backend.put(w).T[::2]),
+        paddle.weight_quantize(backend.put(w.T[::2]), arch=80),
+    )
     for a, b in zip(got, want, strict=True):
         assert_same_bits(backend.get(a), backend.get(b))
 
@@ -75,7 +85,9 @@ def test_empty_weights(backend, k, n, group):
     out, scale = paddle.weight_quantize(backend.put(np.zeros((k, n), np.float16)), group_size=group)
     assert (out.shape, scale.shape) == ((n, k), (n,) if group == -1 else (k // 64, n))
     assert paddle.weight_dequantize(out, scale, group_size=group).shape == (k, n)
-    y = paddle.weight_only_linear(backend.put(np.ones((2, k), np.float16)), out, None, scale, group_size=group)
+    y = paddle.weight_only_linear(
+        backend.put(np.ones((2, k), np.float16)), out, None, scale, group_size=group
+    )
     assert_same_bits(backend.get(y), np.zeros((2, n), np.float16))
 
 
@@ -90,7 +102,9 @@ def test_every_reader_of_paddles_bytes(backend, rng, bits, arch, group, dtype):
     assert dense.dtype == dtype
 
     x, bias = rng.standard_normal((2, 3, 192)).astype(dtype), rng.standard_normal(32).astype(dtype)
-    y = paddle.weight_only_linear(backend.put(x), pair[0], backend.put(bias), pair[1], f"int{bits}", arch, group)
+    y = paddle.weight_only_linear(
+        backend.put(x), pair[0], backend.put(bias), pair[1], f"int{bits}", arch, group
+    )
     assert y.dtype == dtype
     assert_product(backend.get(y), x, w, bias)
 

@@ -66,7 +66,7 @@ def count_heads(
     """From the first layer's QKV weight. A QuantizedWeight is flat, and needs its bias or `head_dim`."""
     op, qkv = call.op, first["qkv"]
     if isinstance(qkv, QuantizedWeight):
-        outputs, bias = qkv.shape[0], getattr(first.get("qkv_bias"), "shape", ())
+        outputs, bias = qkv.shape[0], list(getattr(first.get("qkv_bias"), "shape", ()))
         head_dim = bias[-1] if head_dim is None and len(bias) > 1 else head_dim
         if head_dim is None:
             raise ValueError(f"{op}: a quantized QKV weight does not show the head size; pass head_dim=")
