@@ -89,7 +89,10 @@ class Call:
             value = value.resolve_neg()
             if value.dtype == torch.bfloat16:  # NumPy's DLPack has no bfloat16
                 return from_dlpack(value.view(torch.int16)).view(BFLOAT16)
-        return from_dlpack(value)
+        try:
+            return from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise TypeError(f"{self.op}: {name} cannot be shared through DLPack: {error}") from error
 
     def floats(self, name: str, value: Any, shape: Shape | None = None) -> Array:
         array = self.array(name, value)

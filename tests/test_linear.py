@@ -86,7 +86,7 @@ def test_random_combinations(backend, data):
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("m", [1, 12, 40, 129])
+@pytest.mark.parametrize("m", [1, 12, 40, 200])
 def test_every_kernel(backend, rng, m, dtype, bits):
     check(backend, rng, m, 160, 264, bits, 128, dtype, activation="swiglu", fused=True)
     check(backend, rng, m, 40, 264, bits, 32, dtype)

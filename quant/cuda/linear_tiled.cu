@@ -50,20 +50,21 @@ struct Loader {
 // HALVES halves of a tile, from `first`, which share a scale.
 template <int HALVES>
 DEVICE void accumulate(float (&totals)[WARP_PANELS][OCTETS][4], const Stage& stage, int first, int slot, int token, int lane) {
-  uint4 x[OCTETS][HALVES];
-  UNROLL for (int i = 0; i < OCTETS; ++i)
-    UNROLL for (int h = 0; h < HALVES; ++h) x[i][h] = stage.x[token + 8 * i][swizzled(token, 4 * (first + h) + lane % 4)];
+  unsigned fragments[WARP_PANELS][HALVES][2][4];
+  float scales[WARP_PANELS][2];
   UNROLL for (int p = 0; p < WARP_PANELS; ++p) {
     Tile tile;
     UNROLL for (int v = 0; v < VECTORS; ++v) tile.set(v, stage.weights[slot + p][v][lane]);
-    unsigned fragments[HALVES][2][4];
-    UNROLL for (int h = 0; h < HALVES; ++h) weight_fragments(tile, first + h, fragments[h]);
-    float scales[2] = {stage.scales[slot + p][first][lane / 4], stage.scales[slot + p][first][lane / 4 + 8]};
-    UNROLL for (int i = 0; i < OCTETS; ++i) {
-      float sums[4] = {};
-      UNROLL for (int h = 0; h < HALVES; ++h) multiply_half(CODE == DTYPE ? totals[p][i] : sums, fragments[h], x[i][h]);
-      if (CODE != DTYPE) add_scaled(totals[p][i], sums, scales);
+    UNROLL for (int h = 0; h < HALVES; ++h) weight_fragments(tile, first + h, fragments[p][h]);
+    UNROLL for (int row = 0; row < 2; ++row) scales[p][row] = stage.scales[slot + p][first][lane / 4 + 8 * row];
+  }
+  UNROLL for (int i = 0; i < OCTETS; ++i) {
+    float sums[WARP_PANELS][4] = {};
+    UNROLL for (int h = 0; h < HALVES; ++h) {
+      uint4 x = stage.x[token + 8 * i][swizzled(token, 4 * (first + h) + lane % 4)];
+      UNROLL for (int p = 0; p < WARP_PANELS; ++p) multiply_half(CODE == DTYPE ? totals[p][i] : sums[p], fragments[p][h], x);
     }
+    if (CODE != DTYPE) UNROLL for (int p = 0; p < WARP_PANELS; ++p) add_scaled(totals[p][i], sums[p], scales[p]);
   }
 }
 

@@ -52,7 +52,7 @@ def _product(code: int, dtype: int, tokens: int) -> Kernel:
     return kernel if dtype == F32 else kernel._replace(least_arch=TENSOR_CORES)
 
 
-_TOKENS = (8, 16, 64, 128)
+_TOKENS = (8, 16, 64, 112)  # a block's; at 128 the accumulators and the unpacked weights spill
 _PRODUCTS = {(code, F32, 8): _product(code, F32, 8) for code in BITS} | {
     (code, dtype, tokens): _product(code, dtype, tokens)
     for dtype in (F16, BF16)
@@ -72,7 +72,8 @@ def linear(
     if exact or gpu.arch < TENSOR_CORES or (code, dtype, 16) not in _PRODUCTS:
         dtype, tokens = F32, 8
     else:
-        tokens = next((tokens for tokens in _TOKENS[:-1] if m <= tokens), 64 if weight.group == 32 else 128)
+        tall = weight.group > 32 and 8 * round_up(m, 112) <= 9 * round_up(m, 64)  # unless it wastes more
+        tokens = 8 if m <= 8 else 16 if m <= 16 else 112 if tall else 64
     kernel = _PRODUCTS[code, dtype, tokens]
 
     launches = []

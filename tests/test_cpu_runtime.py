@@ -1,0 +1,228 @@
+"""Threads, forks and the compile cache."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import octavo as ov
+from octavo.core import cache
+from octavo.core.cpu import count
+from tests.compare import BF16, assert_same_bits
+
+SMALL_JOB = "import numpy as np, octavo as ov; from octavo.core import cache; y = ov.rms_norm(np.full((300, 64), 3.0), None, 0)"
+
+
+def start(code, folder, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
+    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out.split(), err
+
+
+def test_concurrent_callers_get_the_serial_results(rng, threads):
+    threads(3)
+    qw, xs = ov.quantize(rng.standard_normal((512, 512))), rng.standard_normal((4, 2, 300, 1, 128), np.float32)
+
+    def work(x):
+        return ov.linear(ov.fused_attention(np.repeat(x[:, :1], 4, axis=2), x, x).reshape(2, 512), qw)
+
+    want = [work(x) for x in xs]
+    with ThreadPoolExecutor(4) as pool:
+        for results, expected in zip(pool.map(lambda x: [work(x) for _ in range(50)], xs), want, strict=True):
+            for got in results:
+                assert_same_bits(got, expected)
+
+
+def test_more_threads_than_cores_or_work(rng, threads):
+    qw, x = ov.quantize(rng.standard_normal((100, 600))), rng.standard_normal((3, 600))
+    want = x @ qw.T
+    for n in (64, 1, 5, 2):
+        threads(n)
+        assert ov.get_num_threads() == n
+        for _ in range(20):
+            assert_same_bits(x @ qw.T, want)
+    with pytest.raises(ValueError, match="n must be from 1"):
+        threads(0)
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("layer", ["workqueue", "omp"])
+def test_forked_children_work_even_if_forked_mid_call(tmp_path, layer):
+    code = """
+        import multiprocessing, threading, numpy as np, octavo as ov
+        qw, x = ov.quantize(np.random.rand(512, 512)), np.random.rand(40, 512)
+        want, stop = x @ qw.T, threading.Event()
+        def busy():
+            while not stop.is_set():
+                x @ qw.T
+        def child(_):
+            return bool((x @ qw.T == want).all()), threading.active_count()
+        threading.Thread(target=busy).start()
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(*{f"{same},{threads}" for same, threads in pool.map(child, range(6))})
+        stop.set()
+    """
+    assert finish(start(code, tmp_path, NUMBA_THREADING_LAYER=layer, OCTAVO_NUM_THREADS=3))[0] == ["True,3"]
+
+
+@pytest.mark.process
+def test_import_compiles_and_starts_nothing(tmp_path):
+    code = "import sys, threading, octavo; print(threading.active_count(), *{'numba', 'torch', 'cupy', 'mpi4py'} & set(sys.modules))"
+    assert finish(start(code, tmp_path))[0] == ["1"]
+
+
+def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng):
+    from octavo.core.cpu.jit import libraries
+
+    def exercise(m, k, layers, dtype, prepare):
+        def array(*shape):
+            return prepare(rng.standard_normal(shape).astype(dtype))
+
+        qw = ov.quantize(array(6 * m, k), 8, 32 if m % 2 else None)
+        ov.linear(array(m, k), qw, array(6 * m), activation="swiglu" if m % 2 else None)
+        ov.layer_norm(array(m, k), array(k), array(k))
+        ov.embedding([0] * m, qw)
+        ov.fused_attention(array(1, m, 2, k), array(1, 40 * m, 1, k), array(1, 40 * m, 1, k), cache=ov.KVCache(1, 1, k, 40 * m))
+        layer = {name: ov.quantize(array(n * k, k)) for name, n in (("qkv", 3), ("out", 1), ("up", 2), ("down", 1))}
+        stack = ov.TransformerStack([layer] * layers, n_heads=1)
+        stack(array(1, m, k), cache=stack.new_cache(1, m))
+
+    def read_only(x):
+        x.flags.writeable = False
+        return x
+
+    exercise(1, 32, 1, np.float32, np.asarray)
+    before = set(libraries)
+    for m in range(1, 21):
+        exercise(m, 7 * m, m % 4 + 1, (np.float32, np.float16, BF16)[m % 3], (read_only, np.asfortranarray, lambda x: x[..., ::-1])[m // 3 % 3])
+    assert set(libraries) == before
+
+
+@pytest.mark.process
+def test_the_compile_cache(tmp_path):
+    """On a copy of the package: cold starts together, reuse, a damaged entry, and an edit to a callee."""
+    shutil.copytree(Path(ov.__file__).parent, tmp_path / "octavo")
+    for folder in (*cache.KERNEL_FOLDERS, "engine", "parallel"):
+        shutil.copytree(cache.folder_path(folder), tmp_path / "octavo" / folder, dirs_exist_ok=True)
+
+    def run():
+        code = f"{SMALL_JOB}; assert cache.__file__.startswith({str(tmp_path)!r}); print(y.max(), len(cache.compiled))"
+        return start(code, tmp_path, OCTAVO_CACHE_DIR=tmp_path / "cache")
+
+    cold = [finish(process) for process in [run() for _ in range(4)]]
+    assert [out[0] for out, _ in cold] == ["1.0"] * 4
+    assert max(err.count("compiling kernels") for _, err in cold) == 1
+    assert finish(run()) == (["1.0", "0"], "")
+    (entry,) = (tmp_path / "cache").glob("*/transformer_*")
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert finish(run())[0] == ["1.0", "1"]
+    callee = tmp_path / "octavo" / "core" / "cpu" / "convert.py"
+    callee.write_text(callee.read_text().replace("astype(x, float64))", "astype(x * 2.0, float64))"))
+    assert finish(run())[0][0] == "2.0"
+
+
+@pytest.mark.process
+def test_an_unwritable_home_falls_back_to_a_private_folder(tmp_path):
+    (tmp_path / "file").touch()  # nothing can be made below a file, even by root
+    nowhere = {"HOME": tmp_path / "file", "XDG_CACHE_HOME": "", "OCTAVO_CACHE_DIR": "", "TMPDIR": tmp_path}
+    code = f"{SMALL_JOB}; print(y.max(), bool(cache.compiled))"
+    assert [finish(start(code, tmp_path, **nowhere))[0] for _ in range(2)] == [["1.0", "True"], ["1.0", "False"]]
+    (fallback,) = tmp_path.glob("octavo-*")
+    fallback.chmod(0o777)  # code that others could have put there must not run
+    assert finish(start(code, tmp_path, **nowhere))[0] == ["1.0", "True"]
+
+
+@pytest.mark.parametrize(
+    ("files", "quota"),
+    [
+        ({}, math.inf),
+        ({"cpu.max": "max 100000"}, math.inf),
+        ({"cpu.max": "200000 100000"}, 2),
+        ({"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "max 100000"}, 1.5),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ({"cpu/docker/cpu.cfs_quota_us": "300000\n", "cpu/docker/cpu.cfs_period_us": "100000\n"}, 3),
+    ],
+)
+def test_cgroup_quotas(tmp_path, files, quota):
+    for name, text in {**files, "self": "3:cpu,cpuacct:/docker\n2:memory:/other\n0::/pod/app\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert count.cgroup_quota(tmp_path, tmp_path / "self") == quota
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "environment", "want"),
+    [
+        (8, math.inf, {}, 8),
+        (3, math.inf, {}, 3),
+        (8, 2, {}, 2),
+        (8, 0.3, {}, 1),
+        (8, math.inf, {"MPI_LOCALNRANKS": "4"}, 2),
+        (2, math.inf, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 2),
+        (8, 2, {"MPI_LOCALNRANKS": "4"}, 1),
+        (8, 2, {"OCTAVO_NUM_THREADS": "5"}, 5),
+    ],
+)
+def test_the_default_thread_count_on_eight_cores(monkeypatch, allowed, quota, environment, want):
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    monkeypatch.setattr(count, "cgroup_quota", lambda: quota)
+    assert count.default_threads() == want
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_torch_tensors_are_used_in_place(rng, dtype):
+    qw, x = ov.quantize(torch.randn(8, 32).to(dtype)), torch.randn(32, 3).to(dtype).T
+    want = torch.from_numpy(x.float().numpy() @ qw.T).to(dtype)
+    out = torch.empty(3, 8, dtype=dtype)
+    assert ov.linear(x, qw, out=out) is out
+    assert all(torch.equal(got, want) for got in (out, x @ qw.T, ov.linear(x, qw)))
+    with pytest.raises(ValueError, match="x needs a gradient"):
+        ov.linear(x.clone().requires_grad_(), qw)
+
+
+@pytest.mark.process
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="it builds for other x86 chips")
+@pytest.mark.parametrize(
+    ("cpu", "features", "instruction", "register"),
+    [
+        ("haswell", "+avx2,+fma,+f16c", "vpmaddwd", "ymm"),
+        ("alderlake", "+avx2,+fma,+f16c,+avxvnni", "vpdpwssd", "ymm"),
+        ("icelake-server", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpwssd", "zmm"),
+    ],
+)
+def test_the_products_inner_loops_on_other_targets(tmp_path, cpu, features, instruction, register):
+    """They are only compiled: the host may not be able to run them."""
+    code = """
+        from octavo.core.cpu.jit import libraries
+        from octavo.quant.cpu.linear import I8, product_fast
+        product_fast[I8]
+        open("kernel.s", "w").write(libraries.popitem()[1].get_asm_str())
+    """
+    finish(start(code, tmp_path, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, OCTAVO_CACHE_DIR=tmp_path))
+    blocks = re.split(r"^\.LBB\w+:", (tmp_path / "kernel.s").read_text(), flags=re.MULTILINE)
+    loops = [re.split(r"\n\tj\w+\t", block)[0] for block in blocks if re.search("vpmaddwd|vpdpwssd", block)]
+    assert len(loops) >= 4
+    for loop in loops:
+        products = re.findall(r"(vpmaddwd|vpdpwssd)\t.*%([xyz]mm)\d+\n", loop)
+        assert set(products) == {(instruction, register)}
+        assert not re.search(r"mm\d+.*\(%r[sb]p\)|\(%rsp\).*mm\d+", loop), "a vector was spilled"

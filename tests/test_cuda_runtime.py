@@ -1,0 +1,145 @@
+"""Streams, devices and graphs. Tests that read the emulator's log of launches skip on a real GPU."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import octavo as ov
+from tests import oracles, test_attention, test_linear
+from tests.backends import CudaBackend
+from tests.compare import DTYPES, assert_same_bits, assert_within
+from tests.emulator import arrays, streams
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture
+def log(cuda):
+    if not cuda.small:
+        pytest.skip("a real GPU keeps no log")
+    return streams.log
+
+
+@pytest.fixture
+def second_gpu(cuda):
+    """In the emulator it is an sm_75, without tensor cores."""
+    if cuda.cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("there is one GPU")
+    return CudaBackend(1)
+
+
+def test_kernels_go_to_the_current_stream(cuda, log, rng):
+    qw, x = ov.quantize(cuda.put(rng.standard_normal((8, 16)))), cuda.put(rng.standard_normal((1, 2, 1, 16), np.float32))
+    log.clear()
+    with cuda.cupy.cuda.Stream(non_blocking=True) as stream:
+        ov.linear(ov.rms_norm(ov.fused_attention(x, x, x), None), qw)
+    assert log == [(name, stream.ptr) for name in ("attend_fma", "norm_rows", "linear_stream")]
+
+
+def test_a_torch_tensor_brings_its_stream(cuda, log, rng, monkeypatch):
+    class Tensor(SimpleNamespace):
+        dtype = None
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def resolve_neg(self):
+            return self
+
+    current = SimpleNamespace(current_stream=lambda index: SimpleNamespace(cuda_stream=4242))
+    torch = SimpleNamespace(Tensor=Tensor, bfloat16=0, cuda=current, from_dlpack=lambda array: Tensor(array=array))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    x = rng.standard_normal((2, 16), np.float32)
+    log.clear()
+    assert_within(cuda.get(ov.rms_norm(Tensor(array=cuda.put(x)), None).array), oracles.norm(x), 1e-6)
+    assert log == [("norm_rows", 4242)]
+    assert streams.current().ptr == 0
+
+
+def test_a_captured_product_sees_new_values(cuda, rng):
+    w, (first, second) = rng.standard_normal((20, 4200), np.float32), rng.standard_normal((2, 1, 4200), np.float32)
+    cache = ov.KVCache(1, 1, 8, 4, device=cuda.device)
+    with cuda.cupy.cuda.Stream(non_blocking=True) as stream:
+        qw, x, q = ov.quantize(cuda.put(w)), cuda.put(first), cuda.put(np.zeros((1, 1, 1, 8), np.float16))
+        ov.linear(x, qw)
+        stream.begin_capture()
+        y = ov.linear(x, qw)
+        with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+            ov.fused_attention(q, q, q, cache=cache)
+        graph = stream.end_capture()
+        x[...] = cuda.put(second)
+        graph.launch(stream)
+        assert_same_bits(cuda.get(y), cuda.get(ov.linear(x, qw)))
+    assert cache.lengths.tolist() == [0]
+
+
+def test_identical_calls_give_identical_bits(cuda, rng):
+    """The emulator runs blocks and threads in another order each time."""
+    qw, x = ov.quantize(cuda.put(rng.standard_normal((20, 4200)))), cuda.put(rng.standard_normal((2, 4200), np.float32))
+    q, k = (cuda.put(rng.standard_normal((1, n, 1, 32)).astype(np.float16)) for n in (1, 700))
+    for call in (lambda: ov.linear(x, qw), lambda: ov.fused_attention(q, k, k, return_lse=True)[1]):
+        want = cuda.get(call())
+        for _ in range(2):
+            assert_same_bits(cuda.get(call()), want)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_arrays_on_another_gpu_than_the_current_one(second_gpu, rng, dtype):
+    test_linear.check(second_gpu, rng, 20, 34, 70, 4, 32, dtype, activation="swiglu", fused=True)
+    test_attention.test_every_kernel(second_gpu, rng, dtype, 64, dtype == np.float16, None)
+
+
+def test_devices_do_not_mix(cuda, second_gpu):
+    x = np.ones((1, 8), np.float32)
+    qw = ov.quantize(cuda.put(x))
+    with pytest.raises(ValueError, match="linear: qw is on cuda:0 but x is on cpu"):
+        ov.linear(x, qw)
+    with pytest.raises(ValueError, match="qw is on cuda:0 but x is on cuda:1"):
+        ov.linear(second_gpu.put(x), qw)
+    with pytest.raises(ValueError, match="bias is on cpu"):
+        ov.linear(cuda.put(x), qw, np.ones(1))
+    with pytest.raises(ValueError, match="cache is on cpu"):
+        ov.fused_attention(cuda.put(x[None, None]), cache=ov.KVCache(1, 1, 8, 1))
+    with pytest.raises(ValueError, match="there is no cuda:99"):
+        qw.to("cuda:99")
+    assert_within(second_gpu.get(second_gpu.put(x) @ qw.to("cuda:1").T), [[8]], 1e-5)
+
+
+def test_a_decode_step_is_one_graph_and_allocates_nothing(cuda, log, tiny_llama):
+    tokens = ov.load_model(tiny_llama, device=cuda.device).stream([1, 2, 3], 8, stop_at_eos=False)
+    for _ in range(3):  # the prompt, a step that launches each kernel, and one that captures them
+        next(tokens)
+    log.clear()
+    allocations, downloads = arrays.counts.allocations, arrays.counts.downloads
+    next(tokens)
+    assert log == [("graph", 0)]
+    assert (arrays.counts.allocations, arrays.counts.downloads) == (allocations, downloads + 1)  # the token, afterwards
+
+
+@pytest.mark.parametrize(("options", "bound"), [({}, 1e-2), ({"precision": "exact", "kv_dtype": "float32"}, 1e-5)])
+def test_a_tiny_llama_gives_the_cpus_logits(cuda, tiny_llama, options, bound):
+    ids, (cpu, gpu) = list(range(1, 25)), (ov.load_model(tiny_llama, device=d, **options) for d in ("cpu", cuda.device))
+    want, cache = cpu.logits(ids), gpu.new_cache(24)
+    got = np.concatenate([gpu.logits(part, cache=cache) for part in (ids[:20], *([token] for token in ids[20:]))])
+    assert_within(got, want, bound * abs(want).max())
+
+
+@pytest.mark.process
+@pytest.mark.parametrize(("setup", "advice"), [("sys.modules['cupy'] = None", "`cuda13` extra"), ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "driver|`cuda13` extra")])
+def test_without_cuda_the_cpu_works_and_cuda_says_what_to_install(setup, advice):
+    code = f"""
+import os, re, sys
+{setup}
+import numpy as np, octavo as ov
+qw = ov.quantize(np.ones((2, 4)))
+assert abs(np.ones(4) @ qw.T - 4).max() < 1e-4 and not sys.modules.get("cupy")
+try:
+    qw.to("cuda")
+except (ImportError, RuntimeError) as error:
+    sys.exit(not re.search({advice!r}, str(error)))
+sys.exit("no error")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
