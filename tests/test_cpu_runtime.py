@@ -25,7 +25,9 @@ SMALL_JOB = "import numpy as np, octavo as ov; from octavo.core import cache; y 
 def start(code, folder, **environment):
     command = [sys.executable, "-c", textwrap.dedent(code)]
     environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def finish(process):
@@ -39,7 +41,10 @@ def finish(process):
 
 def test_concurrent_callers_get_the_serial_results(rng, threads):
     threads(3)
-    qw, xs = ov.quantize(rng.standard_normal((512, 512))), rng.standard_normal((4, 2, 300, 1, 128), np.float32)
+    qw, xs = (
+        ov.quantize(rng.standard_normal((512, 512))),
+        rng.standard_normal((4, 2, 300, 1, 128), np.float32),
+    )
 
     def work(x):
         return ov.linear(ov.fused_attention(np.repeat(x[:, :1], 4, axis=2), x, x).reshape(2, 512), qw)
@@ -100,8 +105,15 @@ def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng):
         ov.linear(array(m, k), qw, array(6 * m), activation="swiglu" if m % 2 else None)
         ov.layer_norm(array(m, k), array(k), array(k))
         ov.embedding([0] * m, qw)
-        ov.fused_attention(array(1, m, 2, k), array(1, 40 * m, 1, k), array(1, 40 * m, 1, k), cache=ov.KVCache(1, 1, k, 40 * m))
-        layer = {name: ov.quantize(array(n * k, k)) for name, n in (("qkv", 3), ("out", 1), ("up", 2), ("down", 1))}
+        ov.fused_attention(
+            array(1, m, 2, k),
+            array(1, 40 * m, 1, k),
+            array(1, 40 * m, 1, k),
+            cache=ov.KVCache(1, 1, k, 40 * m),
+        )
+        layer = {
+            name: ov.quantize(array(n * k, k)) for name, n in (("qkv", 3), ("out", 1), ("up", 2), ("down", 1))
+        }
         stack = ov.TransformerStack([layer] * layers, n_heads=1)
         stack(array(1, m, k), cache=stack.new_cache(1, m))
 
@@ -112,7 +124,13 @@ def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng):
     exercise(1, 32, 1, np.float32, np.asarray)
     before = set(libraries)
     for m in range(1, 21):
-        exercise(m, 7 * m, m % 4 + 1, (np.float32, np.float16, BF16)[m % 3], (read_only, np.asfortranarray, lambda x: x[..., ::-1])[m // 3 % 3])
+        exercise(
+            m,
+            7 * m,
+            m % 4 + 1,
+            (np.float32, np.float16, BF16)[m % 3],
+            (read_only, np.asfortranarray, lambda x: x[..., ::-1])[m // 3 % 3],
+        )
     assert set(libraries) == before
 
 
@@ -144,7 +162,10 @@ def test_an_unwritable_home_falls_back_to_a_private_folder(tmp_path):
     (tmp_path / "file").touch()  # nothing can be made below a file, even by root
     nowhere = {"HOME": tmp_path / "file", "XDG_CACHE_HOME": "", "OCTAVO_CACHE_DIR": "", "TMPDIR": tmp_path}
     code = f"{SMALL_JOB}; print(y.max(), bool(cache.compiled))"
-    assert [finish(start(code, tmp_path, **nowhere))[0] for _ in range(2)] == [["1.0", "True"], ["1.0", "False"]]
+    assert [finish(start(code, tmp_path, **nowhere))[0] for _ in range(2)] == [
+        ["1.0", "True"],
+        ["1.0", "False"],
+    ]
     (fallback,) = tmp_path.glob("octavo-*")
     fallback.chmod(0o777)  # code that others could have put there must not run
     assert finish(start(code, tmp_path, **nowhere))[0] == ["1.0", "True"]

@@ -32,7 +32,10 @@ def second_gpu(cuda):
 
 
 def test_kernels_go_to_the_current_stream(cuda, log, rng):
-    qw, x = ov.quantize(cuda.put(rng.standard_normal((8, 16)))), cuda.put(rng.standard_normal((1, 2, 1, 16), np.float32))
+    qw, x = (
+        ov.quantize(cuda.put(rng.standard_normal((8, 16)))),
+        cuda.put(rng.standard_normal((1, 2, 1, 16), np.float32)),
+    )
     log.clear()
     with cuda.cupy.cuda.Stream(non_blocking=True) as stream:
         ov.linear(ov.rms_norm(ov.fused_attention(x, x, x), None), qw)
@@ -50,7 +53,9 @@ def test_a_torch_tensor_brings_its_stream(cuda, log, rng, monkeypatch):
             return self
 
     current = SimpleNamespace(current_stream=lambda index: SimpleNamespace(cuda_stream=4242))
-    torch = SimpleNamespace(Tensor=Tensor, bfloat16=0, cuda=current, from_dlpack=lambda array: Tensor(array=array))
+    torch = SimpleNamespace(
+        Tensor=Tensor, bfloat16=0, cuda=current, from_dlpack=lambda array: Tensor(array=array)
+    )
     monkeypatch.setitem(sys.modules, "torch", torch)
     x = rng.standard_normal((2, 16), np.float32)
     log.clear()
@@ -60,7 +65,10 @@ def test_a_torch_tensor_brings_its_stream(cuda, log, rng, monkeypatch):
 
 
 def test_a_captured_product_sees_new_values(cuda, rng):
-    w, (first, second) = rng.standard_normal((20, 4200), np.float32), rng.standard_normal((2, 1, 4200), np.float32)
+    w, (first, second) = (
+        rng.standard_normal((20, 4200), np.float32),
+        rng.standard_normal((2, 1, 4200), np.float32),
+    )
     cache = ov.KVCache(1, 1, 8, 4, device=cuda.device)
     with cuda.cupy.cuda.Stream(non_blocking=True) as stream:
         qw, x, q = ov.quantize(cuda.put(w)), cuda.put(first), cuda.put(np.zeros((1, 1, 1, 8), np.float16))
@@ -78,7 +86,10 @@ def test_a_captured_product_sees_new_values(cuda, rng):
 
 def test_identical_calls_give_identical_bits(cuda, rng):
     """The emulator runs blocks and threads in another order each time."""
-    qw, x = ov.quantize(cuda.put(rng.standard_normal((20, 4200)))), cuda.put(rng.standard_normal((2, 4200), np.float32))
+    qw, x = (
+        ov.quantize(cuda.put(rng.standard_normal((20, 4200)))),
+        cuda.put(rng.standard_normal((2, 4200), np.float32)),
+    )
     q, k = (cuda.put(rng.standard_normal((1, n, 1, 32)).astype(np.float16)) for n in (1, 700))
     for call in (lambda: ov.linear(x, qw), lambda: ov.fused_attention(q, k, k, return_lse=True)[1]):
         want = cuda.get(call())
@@ -116,19 +127,35 @@ def test_a_decode_step_is_one_graph_and_allocates_nothing(cuda, log, tiny_llama)
     allocations, downloads = arrays.counts.allocations, arrays.counts.downloads
     next(tokens)
     assert log == [("graph", 0)]
-    assert (arrays.counts.allocations, arrays.counts.downloads) == (allocations, downloads + 1)  # the token, afterwards
+    assert (arrays.counts.allocations, arrays.counts.downloads) == (
+        allocations,
+        downloads + 1,
+    )  # the token, afterwards
 
 
-@pytest.mark.parametrize(("options", "bound"), [({}, 1e-2), ({"precision": "exact", "kv_dtype": "float32"}, 1e-5)])
+@pytest.mark.parametrize(
+    ("options", "bound"), [({}, 1e-2), ({"precision": "exact", "kv_dtype": "float32"}, 1e-5)]
+)
 def test_a_tiny_llama_gives_the_cpus_logits(cuda, tiny_llama, options, bound):
-    ids, (cpu, gpu) = list(range(1, 25)), (ov.load_model(tiny_llama, device=d, **options) for d in ("cpu", cuda.device))
+    ids, (cpu, gpu) = (
+        list(range(1, 25)),
+        (ov.load_model(tiny_llama, device=d, **options) for d in ("cpu", cuda.device)),
+    )
     want, cache = cpu.logits(ids), gpu.new_cache(24)
-    got = np.concatenate([gpu.logits(part, cache=cache) for part in (ids[:20], *([token] for token in ids[20:]))])
+    got = np.concatenate(
+        [gpu.logits(part, cache=cache) for part in (ids[:20], *([token] for token in ids[20:]))]
+    )
     assert_within(got, want, bound * abs(want).max())
 
 
 @pytest.mark.process
-@pytest.mark.parametrize(("setup", "advice"), [("sys.modules['cupy'] = None", "`cuda13` extra"), ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "driver|`cuda13` extra")])
+@pytest.mark.parametrize(
+    ("setup", "advice"),
+    [
+        ("sys.modules['cupy'] = None", "`cuda13` extra"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "driver|`cuda13` extra"),
+    ],
+)
 def test_without_cuda_the_cpu_works_and_cuda_says_what_to_install(setup, advice):
     code = f"""
 import os, re, sys

@@ -29,7 +29,11 @@ def rewrite(cuda, monkeypatch):
     def install(sources):
         monkeypatch.setattr(gpu, "_functions", {})
         monkeypatch.setattr(
-            compiler, "build", lambda kernel, arch: compiler.Binary(build.build(kernel, arch, sources(kernel)).encode(), 0, 0, 0)
+            compiler,
+            "build",
+            lambda kernel, arch: compiler.Binary(
+                build.build(kernel, arch, sources(kernel)).encode(), 0, 0, 0
+            ),
         )
         return gpu
 
@@ -43,8 +47,12 @@ class Probe(NamedTuple):
 
 def probe(cuda, rewrite, body, given=(0,), struct="int* given; float* out;", **launch):
     source = f'#include "common.cuh"\nstruct A {{ {struct} }};\nKERNEL probe(const A a) {{ int lane = threadIdx.x; {body} }}'
-    gpu = rewrite(lambda kernel: {**build.sources(kernel._replace(folder="quant", name="stage")), "probe.cu": source})
-    kernel = Kernel("quant", "probe", Probe, **{"threads": 32, "shared_bytes": 512, "least_arch": 80, **launch})
+    gpu = rewrite(
+        lambda kernel: {**build.sources(kernel._replace(folder="quant", name="stage")), "probe.cu": source}
+    )
+    kernel = Kernel(
+        "quant", "probe", Probe, **{"threads": 32, "shared_bytes": 512, "least_arch": 80, **launch}
+    )
     out = cuda.put(np.zeros((32, 4), np.float32))
     gpu.run(kernel.over(1, Probe(cuda.put(np.asarray(given).view(np.int32)), out)))
     return cuda.get(out)
@@ -102,7 +110,9 @@ def test_faults_are_reported(cuda, rewrite, body, launch, message):
         probe(cuda, rewrite, body, **launch)
 
 
-@pytest.mark.parametrize("struct", ["float* given; float* out;", "float* out; int* given;", "int* given; float* out; i64 n;"])
+@pytest.mark.parametrize(
+    "struct", ["float* given; float* out;", "float* out; int* given;", "int* given; float* out; i64 n;"]
+)
 def test_arguments_must_match_the_kernels_signature(cuda, rewrite, struct):
     with pytest.raises(build.BuildError, match="the record and the struct differ"):
         probe(cuda, rewrite, "", struct=struct)

@@ -16,7 +16,9 @@ CHIPS = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_
 
 def python(*args):
     """In a process of its own, where the emulator has not taken CuPy's place."""
-    return subprocess.run([sys.executable, *args], check=True, stdout=subprocess.PIPE, text=True, timeout=1800).stdout
+    return subprocess.run(
+        [sys.executable, *args], check=True, stdout=subprocess.PIPE, text=True, timeout=1800
+    ).stdout
 
 
 @pytest.mark.parametrize("arch", CHIPS)
@@ -35,11 +37,20 @@ def test_every_kernel_builds_within_the_chips_limits(arch):
     ("label", "wanted"),
     [
         ("linear_stream-256-CODE=4-DTYPE=1-TOKENS=8", [r"HMMA\.16816\.F32", r"LDG\.E\S*\.128", "PRMT"]),
-        ("linear_stream-256-CODE=5-DTYPE=2-TOKENS=16", [r"HMMA\.16816\.F32\.BF16", r"LDG\.E\S*\.128", "LOP3"]),
+        (
+            "linear_stream-256-CODE=5-DTYPE=2-TOKENS=16",
+            [r"HMMA\.16816\.F32\.BF16", r"LDG\.E\S*\.128", "LOP3"],
+        ),
         ("linear_stream-256-CODE=4-DTYPE=0-TOKENS=8", ["FFMA", r"LDG\.E\S*\.128"]),
         ("linear_tiled-128-CODE=4-DTYPE=1-TOKENS=112", [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDS\.128"]),
-        ("attend_mma-128-DTYPE=1-DIM=128-INT8=0-ADJUSTED=0", [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDSM\.16\.MT88\.4"]),
-        ("attend_mma-32-DTYPE=2-DIM=128-INT8=1-ADJUSTED=0", [r"HMMA\.16816\.F32\.BF16", r"LDGSTS\S*\.128", r"LDSM\.16\.M88\.4"]),
+        (
+            "attend_mma-128-DTYPE=1-DIM=128-INT8=0-ADJUSTED=0",
+            [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDSM\.16\.MT88\.4"],
+        ),
+        (
+            "attend_mma-32-DTYPE=2-DIM=128-INT8=1-ADJUSTED=0",
+            [r"HMMA\.16816\.F32\.BF16", r"LDGSTS\S*\.128", r"LDSM\.16\.M88\.4"],
+        ),
     ],
 )
 def test_the_disassembly(tmp_path, label, wanted):

@@ -50,7 +50,8 @@ def _compile(nvrtc: Any, kernel: Kernel, arch: int) -> tuple[bytes, str]:
     program = nvrtc.createProgram(source.read_text(), source.name, (), ())
     try:
         nvrtc.compileProgram(program, options)
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        # CuPy drops the cubin's last byte, taking it for a string's terminator.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         raise RuntimeError(
             f"cannot build {kernel.label} for sm_{arch}:\n{nvrtc.getProgramLog(program)}"

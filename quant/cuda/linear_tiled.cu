@@ -49,22 +49,23 @@ struct Loader {
 
 // HALVES halves of a tile, from `first`, which share a scale.
 template <int HALVES>
-DEVICE void accumulate(float (&totals)[WARP_PANELS][OCTETS][4], const Stage& stage, int first, int slot, int token, int lane) {
-  unsigned fragments[WARP_PANELS][HALVES][2][4];
-  float scales[WARP_PANELS][2];
+DEVICE void accumulate(float (&totals)[WARP_PANELS][OCTETS][4], const Stage& stage, int first, int slot, int panels,
+                       int token, int lane) {
+  uint4 x[OCTETS][HALVES];
+  UNROLL for (int i = 0; i < OCTETS; ++i)
+    UNROLL for (int h = 0; h < HALVES; ++h) x[i][h] = stage.x[token + 8 * i][swizzled(token, 4 * (first + h) + lane % 4)];
   UNROLL for (int p = 0; p < WARP_PANELS; ++p) {
+    if (p >= panels) break;  // also keeps ptxas from interleaving the panels, whose pending sums would spill
     Tile tile;
     UNROLL for (int v = 0; v < VECTORS; ++v) tile.set(v, stage.weights[slot + p][v][lane]);
-    UNROLL for (int h = 0; h < HALVES; ++h) weight_fragments(tile, first + h, fragments[p][h]);
-    UNROLL for (int row = 0; row < 2; ++row) scales[p][row] = stage.scales[slot + p][first][lane / 4 + 8 * row];
-  }
-  UNROLL for (int i = 0; i < OCTETS; ++i) {
-    float sums[WARP_PANELS][4] = {};
-    UNROLL for (int h = 0; h < HALVES; ++h) {
-      uint4 x = stage.x[token + 8 * i][swizzled(token, 4 * (first + h) + lane % 4)];
-      UNROLL for (int p = 0; p < WARP_PANELS; ++p) multiply_half(CODE == DTYPE ? totals[p][i] : sums[p], fragments[p][h], x);
+    unsigned fragments[HALVES][2][4];
+    UNROLL for (int h = 0; h < HALVES; ++h) weight_fragments(tile, first + h, fragments[h]);
+    float scales[2] = {stage.scales[slot + p][first][lane / 4], stage.scales[slot + p][first][lane / 4 + 8]};
+    UNROLL for (int i = 0; i < OCTETS; ++i) {
+      float sums[4] = {};
+      UNROLL for (int h = 0; h < HALVES; ++h) multiply_half(CODE == DTYPE ? totals[p][i] : sums, fragments[h], x[i][h]);
+      if (CODE != DTYPE) add_scaled(totals[p][i], sums, scales);
     }
-    if (CODE != DTYPE) UNROLL for (int p = 0; p < WARP_PANELS; ++p) add_scaled(totals[p][i], sums[p], scales[p]);
   }
 }
 
@@ -87,6 +88,7 @@ KERNEL __launch_bounds__(THREADS) linear_tiled(const ProductArgs a) {
   }
 
   int slot = warp % 2 * WARP_PANELS, token = warp / 2 * (TOKENS / 2);
+  int panels = panel_in(a, column_block, slot + WARP_PANELS - 1) - panel_in(a, column_block, slot) + 1;  // that exist
   float totals[WARP_PANELS][OCTETS][4] = {};
   ROLLED for (int i = 0; i < count; ++i) {
     wait_for_copies<STAGES - 2>();
@@ -95,9 +97,9 @@ KERNEL __launch_bounds__(THREADS) linear_tiled(const ProductArgs a) {
     commit_copies();
     const Stage& stage = stages[i % STAGES];
     if (TOKENS == 64 && a.group_bits == 5) {  // the taller tile has no registers for both forms
-      UNROLL for (int half = 0; half < 2; ++half) accumulate<1>(totals, stage, half, slot, token + lane / 4, lane);
+      UNROLL for (int half = 0; half < 2; ++half) accumulate<1>(totals, stage, half, slot, panels, token + lane / 4, lane);
     } else {
-      accumulate<2>(totals, stage, 0, slot, token + lane / 4, lane);
+      accumulate<2>(totals, stage, 0, slot, panels, token + lane / 4, lane);
     }
   }
 
