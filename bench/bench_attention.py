@@ -1,0 +1,123 @@
+"""`fused_attention` beside PyTorch's SDPA, with 32 query and 8 key heads of 128. Decode runs out of cache."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import octavo as ov
+from bench import ceiling
+from bench.conftest import CEILING, OURS, assert_close
+
+HEADS, KV_HEADS, DIM = 32, 8, 128
+
+
+def operands(rng, tokens, keys):
+    return rng.standard_normal((1, tokens, HEADS, DIM), np.float32), *rng.standard_normal(
+        (2, 1, keys, KV_HEADS, DIM), np.float32
+    )
+
+
+def heads_first(x, dtype):
+    return torch.from_numpy(x).transpose(1, 2).to(dtype).contiguous()
+
+
+def decoder(q, k, v, cache_options=(), **options):
+    """Calls over enough caches that none stays in the CPU's, and their number."""
+    keys = k.shape[1]
+    count = max(ceiling.BYTES // (min(keys, 8 * options.get("window", keys)) * KV_HEADS * DIM * 4), 2)
+    caches = [ov.KVCache(1, KV_HEADS, DIM, keys, **dict(cache_options)) for _ in range(count)]
+    for cache in caches:
+        cache.append(k, v)
+    return lambda: [ov.fused_attention(q, cache=cache, **options) for cache in caches], count
+
+
+@pytest.mark.parametrize("keys", [4096, 32768])
+def bench_decode(race, rng, keys):
+    q, k, v = operands(rng, 1, keys)
+    contenders = {OURS: decoder(q, k, v)}
+    count, want = contenders[OURS][1], contenders[OURS][0]()[0]
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        pairs = [(heads_first(k, dtype), heads_first(v, dtype)) for _ in range(count)]
+        plain = heads_first(q, dtype)
+        for form, query in (("grouped", plain), ("folded", plain.view(1, KV_HEADS, -1, DIM))):
+            assert_close(sdpa(query, *pairs[0], enable_gqa=True), want, 0.02)
+            contenders[f"torch | {dtype} {form}"] = (
+                lambda x=query, kv=pairs: [sdpa(x, *p, enable_gqa=True) for p in kv],
+                count,
+            )
+    contenders[CEILING] = ceiling.reader(), ceiling.BYTES / (keys * KV_HEADS * DIM * 4)
+    race("decode attention", f"{keys} keys", contenders, rounds=7)
+
+
+@pytest.mark.parametrize("tokens", [2048, 8192])
+def bench_prefill(race, rng, tokens):
+    q, k, v = operands(rng, tokens, tokens)
+    theirs, work = [heads_first(x, torch.float32) for x in (q, k, v)], 2 * tokens**2 * HEADS * DIM / 1e9
+    contenders = {
+        OURS: (lambda: ov.fused_attention(q, k, v, causal=True), work),
+        "torch float32": (lambda: sdpa(*theirs, is_causal=True, enable_gqa=True).transpose(1, 2), work),
+    }
+    if tokens == 2048:
+        assert_close(*(call() for call, _ in contenders.values()), 1e-5)
+    race("prefill attention", f"{tokens} tokens", contenders, rounds=9 if tokens == 2048 else 3)
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "cache_options", "options"),
+    [
+        ("pages of 16, 4096 keys", 4096, {"page_size": 16}, {}),
+        ("int8 cache, 8192 keys", 8192, {"dtype": "int8"}, {}),
+        (
+            "softcap, ALiBi, mask and sinks, 4096 keys",
+            4096,
+            {},
+            {
+                "softcap": 30.0,
+                "alibi_slopes": np.full(HEADS, 1e-4),
+                "mask": np.ones(4096, bool),
+                "sinks": np.zeros(HEADS),
+            },
+        ),
+    ],
+)
+def bench_decode_options(race, rng, row, keys, cache_options, options):
+    arrays = operands(rng, 1, keys)
+    race(
+        "options",
+        row,
+        {OURS: decoder(*arrays, cache_options, **options), "plain": decoder(*arrays)},
+        rounds=21,
+    )
+
+
+def bench_a_window_skips_hidden_keys(race, rng):
+    long, short = (decoder(*operands(rng, 1, keys), window=512) for keys in (32768, 4096))
+    race(
+        "options",
+        "window of 512 at 32768 keys; plain is the same at 4096",
+        {OURS: long, "plain": short},
+        rounds=21,
+    )
+
+
+@pytest.mark.parametrize("tokens", [2048, 20480])
+def bench_prefill_memory(record, tokens):
+    code = f"""
+import numpy as np, octavo as ov
+from bench.processes import peak_megabytes
+q, k, v, out = np.ones((4, 1, {tokens}, 1, {DIM}), np.float32)
+ov.fused_attention(q[:, :1], k[:, :1], v[:, :1])
+before = peak_megabytes()
+ov.fused_attention(q, k, v, causal=True, out=out)
+print(peak_megabytes() - before)
+"""
+    run = [sys.executable, "-c", code]
+    record(
+        "memory",
+        f"prefill attention of {tokens} tokens, beyond inputs and outputs",
+        lambda: {OURS: float(subprocess.check_output(run))},
+    )

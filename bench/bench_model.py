@@ -1,0 +1,239 @@
+"""Whole models beside llama.cpp, CTranslate2 and transformers."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+import octavo as ov
+from bench import ceiling, peers
+from bench.conftest import CEILING, OURS
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parent.parent
+ROUNDS = 9
+
+
+def llama_cpp_engines(folder, scratch):
+    path = peers.write_gguf(folder, scratch / "model.gguf")
+    return {
+        f"llama.cpp | flash attention {'on' if flash else 'off'}": peers.LlamaCpp(path, flash)
+        for flash in (True, False)
+    }
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def engines(smol, tmp_path_factory):
+    return {
+        OURS: peers.Octavo(smol),
+        f"{OURS}, int4": peers.Octavo(smol, bits=4),
+        **llama_cpp_engines(smol, tmp_path_factory.mktemp("gguf")),
+        "CTranslate2": peers.CTranslate2(SMOL, tmp_path_factory.mktemp("ctranslate2")),
+        "transformers": peers.Transformers(smol),
+    }
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """For files of several gigabytes, which pytest would keep."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def bench_accuracy(record, engines):
+    ids = engines[OURS].model.encode((ROOT / "tests/data/reference.txt").read_text())[:512]
+
+    def mean_kl():
+        logs = {
+            name: torch.tensor(engine.logits(ids)).double().log_softmax(-1)
+            for name, engine in engines.items()
+        }
+        truth = logs.pop("transformers")
+        found = {name: float((truth.exp() * (truth - log)).sum(-1).mean()) for name, log in logs.items()}
+        assert max(found.values()) < 1, "an engine is not running the model"
+        return found
+
+    record("accuracy", "SmolLM2-135M", mean_kl)
+
+
+def decoders(engines, prompt, count):
+    """Each call takes `count` more tokens of one long answer."""
+    contenders = {}
+    for name, engine in engines.items():
+        if not isinstance(engine, peers.CTranslate2):
+            tokens = engine.tokens(prompt, (ROUNDS + 1) * count + 1)
+            next(tokens)
+            contenders[name] = lambda tokens=tokens: list(islice(tokens, count)), count
+        elif len(prompt) == 1:
+            contenders[name] = lambda engine=engine: engine.tokens(prompt, count), count
+    return contenders
+
+
+def bench_decode(race, engines):
+    contenders = decoders(engines, [100], 32)
+    race(
+        "decode",
+        "SmolLM2-135M",
+        {**contenders, CEILING: (ceiling.reader(), ceiling.BYTES / engines[OURS].model.nbytes)},
+        ROUNDS,
+    )
+
+
+def bench_decode_after_2048_tokens(race, engines, rng):
+    race(
+        "decode",
+        "SmolLM2-135M, after 2048 tokens",
+        decoders(engines, rng.integers(100, 40000, 2048).tolist(), 16),
+        ROUNDS,
+    )
+
+
+def bench_prefill(race, engines, rng):
+    prompt = rng.integers(100, 40000, 512).tolist()
+    race(
+        "prefill",
+        "SmolLM2-135M, 512 tokens",
+        {name: (lambda e=e: next(e.tokens(prompt, 1)), 512) for name, e in engines.items()},
+        7,
+    )
+
+
+def bench_decode_1b(race, scratch):
+    folder = peers.synthetic_llama(scratch / "model", width=2048, layers=16, heads=32, kv_heads=8, inner=8192)
+    engines = {OURS: peers.Octavo(folder), **llama_cpp_engines(folder, scratch)}
+    os.sync()
+    limit = ceiling.reader(), ceiling.BYTES / engines[OURS].model.nbytes
+    race("decode", "synthetic 1.2B Llama", {**decoders(engines, [100], 6), CEILING: limit}, ROUNDS)
+
+
+def bench_queued_requests(race, smol):
+    with ov.Executor(ov.load_model(smol), capacity=128).prepare() as executor:
+
+        def serve(count):
+            futures = [executor.submit([100 + i], 48, stop_at_eos=False) for i in range(count)]
+            assert all(len(future.result()) == 48 for future in futures)
+
+        race(
+            "serving",
+            "8 queued requests against 1",
+            {OURS: (lambda: serve(8), 8 * 48), "alone": (lambda: serve(1), 48)},
+            7,
+        )
+
+
+@pytest.fixture(scope="module")
+def saved(smol, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved") / "model"
+    subprocess.run(
+        [sys.executable, "-m", "octavo", "quantize", smol, folder], check=True, capture_output=True
+    )
+    subprocess.run(
+        [sys.executable, "-m", "octavo", "generate", "Hello", "--model", folder],
+        check=True,
+        capture_output=True,
+    )
+    return folder
+
+
+def bench_start(record, saved):
+    def first_token():
+        command, start = (
+            [sys.executable, "-m", "octavo", "generate", "Hello", "--model", saved],
+            time.perf_counter(),
+        )
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            assert process.stdout.read(1)
+            seconds = time.perf_counter() - start
+            process.communicate()
+        return {OURS: seconds}
+
+    record("start", "saved SmolLM2-135M, process start to first token", first_token, rounds=5)
+
+
+def bench_first_run(record, smol, tmp_path):
+    def cold():
+        command, start = (
+            [sys.executable, "-m", "octavo", "generate", "Hello", "--model", smol, "--max-new-tokens", "1"],
+            time.perf_counter(),
+        )
+        subprocess.run(
+            command, check=True, capture_output=True, env={**os.environ, "OCTAVO_CACHE_DIR": str(tmp_path)}
+        )
+        return {OURS: time.perf_counter() - start}
+
+    record("start", "the first run on a machine: compile, quantize and one token", cold)
+
+
+def bench_memory(record, saved):
+    code = f"""
+import atexit, sys
+from bench.processes import peak_megabytes
+from octavo.cli import main
+atexit.register(lambda: print("\\n", peak_megabytes()))
+sys.argv[1:] = ["generate", "Tell me a story.", "--model", {str(saved)!r}]
+main()
+"""
+    weights = ov.load_model(saved).nbytes / 1e6
+    row = "`octavo generate` on a saved SmolLM2-135M, beyond its weights"
+    record(
+        "memory",
+        row,
+        lambda: {OURS: float(subprocess.check_output([sys.executable, "-c", code]).split()[-1]) - weights},
+    )
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """(tokens/s, peak MB) for each round, of a 3.2B model on two ranks of one thread and one rank of two."""
+    folder = peers.synthetic_llama(
+        tmp_path_factory.mktemp("3b"), width=3072, layers=28, heads=24, kv_heads=8, inner=8192
+    )
+    os.sync()
+    mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder)
+        jobs = {}
+        for name, count, launcher in ((OURS, 2, [mpiexec, "-n", "2"]), ("alone", 1, [])):
+            command = [*launcher, sys.executable, "-m", "bench.processes", folder, str(count)]
+            environment = {**os.environ, "OCTAVO_NUM_THREADS": str(2 // count)}
+            jobs[name] = stack.enter_context(
+                subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+                )
+            )
+
+        def turn(job):
+            time.sleep(0.4)  # idle ranks poll for a while before they nap
+            print(file=job.stdin, flush=True)
+            return json.loads(job.stdout.readline())
+
+        rounds = [{name: turn(job) for name, job in jobs.items()} for _ in range(8)]
+    return rounds[1:]
+
+
+def bench_two_ranks(record, ranks):
+    rounds = iter(ranks)
+    row = "3.2B Llama, 2 ranks of 1 thread against 1 rank of 2"
+    record("serving", row, lambda: {name: rate for name, (rate, _) in next(rounds).items()}, len(ranks))
+
+
+def bench_memory_of_two_ranks(record, ranks):
+    record(
+        "memory",
+        "3.2B Llama, the larger of 2 ranks",
+        lambda: {name: peak for name, (_, peak) in ranks[-1].items()},
+    )

@@ -1,0 +1,149 @@
+"""`python -m bench.report RESULTS.json [PAGE.md]`: print the tables, and write the page with its plots.
+
+A contender named "peer | setting" is one setting of a peer, and the peer is shown at its best.
+"""
+
+import json
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import numpy as np
+
+import octavo as ov
+from bench.conftest import CEILING, OURS
+
+# table -> (heading, what its figures are)
+TABLES = {
+    "decode": ("Whole models: decode", "Greedy tokens/s. llama.cpp runs Q8_0, CTranslate2 int8 and transformers float32. The ceiling is the read bandwidth over the size of Octavo's int8 weights."),
+    "prefill": ("Whole models: prefill", "Prompt tokens/s."),
+    "accuracy": ("Whole models: accuracy", "Mean KL from transformers in float32, over 512 tokens of `tests/data/reference.txt`. Lower is better."),
+    "one row": ("`linear`, one row", "Billions of weights a second, out of cache; for int8 codes that is GB/s. Octavo has groups of 64 unless marked. Each ceiling is the read bandwidth, less the share that goes to scales."),
+    "batches": ("`linear`, small batches", "GFLOP/s, weights out of cache."),
+    "many rows": ("`linear`, large batches", "GFLOP/s of the whole public call."),
+    "int4": ("`linear`, int4", "Billions of weights a second, out of cache, in groups of 64. The int8 column is Octavo's."),
+    "decode attention": ("Decode attention", "Calls/s for 32 query and 8 key heads of 128, on a float16 cache that is out of the CPU's. PyTorch is at the best of float32, bfloat16 and float16, with and without the grouped heads folded into the query axis."),
+    "prefill attention": ("Causal prefill attention", "GFLOP/s for the same heads, in float32."),
+    "options": ("Attention options", "Decode calls/s, beside the plain call on a contiguous float16 cache."),
+    "serving": ("Serving", "Tokens/s in all. The queued requests run on SmolLM2-135M."),
+    "quantize": ("Quantize and permute", "Millions of weights a second, for 4096 x 4096 float16 with a scale per row. Paddle's `weight_quantize` uses one thread, and does not search int4 scales."),
+    "overhead": ("A tiny call from Python", "Thousands of calls a second."),
+    "alternating": ("Alternating with NumPy", "Pairs of a `linear` and a NumPy product a second, at the default thread count and at the best lower one."),
+    "start": ("Starting up", "Seconds."),
+    "memory": ("Peak memory", "MB."),
+    "gpu": ("GPU", "Calls/s in float16. The ceiling is the bandwidth of a device-to-device copy."),
+}  # fmt: skip
+LOWER_IS_BETTER = ("accuracy", "start", "memory")
+PACKAGES = (
+    "numba",
+    "numpy",
+    "torch",
+    "onnxruntime",
+    "llama-cpp-python",
+    "ctranslate2",
+    "transformers",
+    "paddlepaddle",
+)
+
+
+def at_their_best(rates, table):
+    pick, settings = min if table in LOWER_IS_BETTER else max, {}
+    for name, rounds in rates.items():
+        settings.setdefault(name.partition(" | ")[0], []).append(np.array(rounds))
+    return {name: pick(candidates, key=np.median) for name, candidates in settings.items()}
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1e}" if 0 < value < 0.1 else f"{value:.3g}"
+
+
+def cell(name, rates):
+    """A median; and beside anything but Octavo, the median of Octavo's ratio to it within each round."""
+    if name not in rates:
+        return ""
+    median = np.median(rates[name])
+    if name.startswith(OURS):
+        low, high = np.percentile(rates[name], [25, 75])
+        return f"**{figure(median)}**" + (
+            f" ±{(high - low) / 2 / median:.0%}" if len(rates[name]) > 1 else ""
+        )
+    if name.startswith(CEILING):
+        return f"{figure(median)} ({np.median(rates[name.replace(CEILING, OURS)] / rates[name]):.0%})"
+    return f"{figure(median)} ({np.median(rates[OURS] / rates[name]):.2f}x)"
+
+
+def markdown(table, rows):
+    names = list(dict.fromkeys(name for rates in rows.values() for name in rates))
+    names.sort(key=lambda name: (not name.startswith(OURS), name.startswith(CEILING)))
+    lines = [
+        ["", *names],
+        ["---", *["---:"] * len(names)],
+        *([row, *(cell(n, rates) for n in names)] for row, rates in rows.items()),
+    ]
+    heading, about = TABLES[table]
+    return f"## {heading}\n\n{about}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def plot(tables, path):
+    import matplotlib.pyplot as plt
+
+    _, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
+    by_m = {1: {name: 2 * rounds for name, rounds in tables["one row"]["4096 x 4096"].items()}}
+    for row, rates in (tables["batches"] | tables["many rows"]).items():
+        if row.startswith("4096 x 4096"):
+            by_m[int(row.rpartition(" ")[2])] = rates
+    for name in (OURS, "ONNX Runtime", "NumPy float32", "torch int8"):
+        left.plot(list(by_m), [np.median(rates[name]) for rates in by_m.values()], "o-", label=name)
+    left.plot([1, 8], np.median(by_m[1][CEILING]) * np.array([1, 8]), "k--", label="memory ceiling")
+    left.set(xscale="log", yscale="log", xlabel="rows, m", ylabel="GFLOP/s", title="linear, 4096 x 4096")
+    left.legend()
+    for name, kl in tables["accuracy"]["SmolLM2-135M"].items():
+        point = kl[0], np.median(tables["decode"]["SmolLM2-135M"][name])
+        right.plot(*point, "o", color="C0" if name.startswith(OURS) else "gray")
+        right.annotate(name, point, xytext=(0, 7), textcoords="offset points", ha="center")
+    right.margins(0.15)
+    right.set(
+        xscale="log",
+        ylim=(0, None),
+        xlabel="mean KL from float32",
+        ylabel="decode tokens/s",
+        title="SmolLM2-135M",
+    )
+    plt.savefig(path, dpi=90)
+
+
+def introduction(results):
+    from octavo.core.cpu.target import instruction_set
+
+    def installed(package):
+        try:
+            return f"{package} {version(package)}"
+        except PackageNotFoundError:
+            return f"no {package}"
+
+    cpu = results["machine_info"]["cpu"]["brand_raw"]
+    return (
+        "# Benchmarks\n\n"
+        f"`make bench` writes this page. These figures are from {ov.get_num_threads()} threads of an {cpu} "
+        f"({instruction_set()}), with {', '.join(map(installed, PACKAGES))}.\n\n"
+        "Contenders are checked, then take turns on the same threads for several rounds, and each peer is shown at "
+        "its best setting. A figure is a median, and ± is half the interquartile range. In brackets is the median, "
+        "over the rounds, of Octavo's figure divided by that column's. On a shared machine, trust the ratios more "
+        "than the figures. [Performance](performance.md) sets them against the targets.\n\n"
+        "![Speed by batch size, and speed against accuracy](benchmarks.png)\n"
+    )
+
+
+def main(source, page=None):
+    results, tables = json.loads(Path(source).read_text()), {}
+    for info in (benchmark["extra_info"] for benchmark in results["benchmarks"]):
+        tables.setdefault(info["table"], {})[info["row"]] = at_their_best(info["rates"], info["table"])
+    text = "\n".join(markdown(table, tables[table]) for table in TABLES if table in tables)
+    print(text)
+    if page is not None:
+        Path(page).write_text(f"{introduction(results)}\n{text}")
+        plot(tables, Path(page).with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
