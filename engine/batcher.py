@@ -25,8 +25,8 @@ class Batcher:
     def check_fits(self, op: str, request: Request) -> None:
         if request.length > (most := min(self.cache.capacity, self._n_pages * self._page_size)):
             raise ValueError(
-                f"{op}: {len(request.prompt)} prompt tokens and max_new_tokens={request.limit} can never fit: "
-                f"the cache holds at most {most} tokens of one request"
+                f"{op}: {len(request.prompt)} prompt tokens and max_new_tokens={request.limit} "
+                f"can never fit: the cache holds at most {most} tokens of one request"
             )
 
     def admit(self, request: Request) -> bool:
@@ -45,7 +45,7 @@ class Batcher:
             del self.active[row]
 
     def step(self) -> None:
-        """One pass: a token for each row that is decoding, and up to `chunk` tokens of prompts, oldest first."""
+        """One pass: a token for each decoding row, and up to `chunk` tokens of prompts, oldest first."""
         self.retire()
         budget, segments, served = self._chunk, [], []
         for row, request in self.active.items():

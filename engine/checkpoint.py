@@ -12,6 +12,7 @@ from octavo.core.device import Device
 from octavo.core.dtypes import FLOAT32
 from octavo.core.records import Array
 from octavo.engine.config import read_architecture, read_json
+from octavo.engine.hub import download
 from octavo.engine.recipe import Recipe, choose_recipe
 from octavo.engine.tensors import Part, Tensor, model_tensors
 from octavo.quant.args import NEAREST, SEARCH
@@ -28,22 +29,9 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-BUFFERS = (
-    ".rotary_emb.inv_freq",
-    ".attn.bias",
-    ".attn.masked_bias",
-)  # stored by old versions, and implied by the config
+# Stored by old versions of transformers, and implied by the config.
+BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
-
-
-def _download(op: str, name: str, files: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
-    except Exception as error:  # the hub's client raises its own types, and its transport's
-        cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        raise OSError(f"{op}: {name} is not a folder, and the hub did not give it: {cause}") from error
 
 
 def locate(op: str, model: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -54,7 +42,7 @@ def locate(op: str, model: str | os.PathLike[str]) -> tuple[Path, str | None]:
     if not folder.is_dir():
         if not isinstance(model, str) or folder.exists() or folder.is_absolute() or model.startswith("."):
             raise FileNotFoundError(f"{op}: {model} is not a folder")
-        folder, name = _download(op, model, (*SMALL_FILES, MANIFEST, INDEX)), model
+        folder, name = download(op, model, (*SMALL_FILES, MANIFEST, INDEX)), model
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{op}: {model} has no config.json")
     return folder, name
@@ -93,7 +81,7 @@ class Checkpoint:
             if not isinstance(file, str) or Path(file).name != file:
                 raise ValueError(f"{op}: {model} lists the weight file {file!r}, which is outside its folder")
         if hub_name is not None:
-            self.folder = _download(op, hub_name, files)
+            self.folder = download(op, hub_name, files)
         self._where: dict[str, tuple[TensorFile, str]] = {}
         for file in files:
             if not (self.folder / file).exists():
@@ -124,7 +112,8 @@ class Checkpoint:
             entry = file.entries[stored]
             if entry.shape != shape:
                 raise ValueError(
-                    f"{self.op}: {file.path}: config.json gives {stored} the shape {shape}; found {entry.shape}"
+                    f"{self.op}: {file.path}: config.json gives {stored} the shape {shape}; "
+                    f"found {entry.shape}"
                 )
             if entry.dtype not in FLOAT_TYPES:
                 raise ValueError(f"{self.op}: {file.path}: {stored} has the unsupported dtype {entry.dtype}")
@@ -188,9 +177,8 @@ class Checkpoint:
                 )
                 return blocks[0]._replace(codes=codes, scales=scales).weight(op, home)
             return blocks[0].weight(op, home)
-        needed = (
-            cols if recipe.group_size else range(self.tensors[name].shape[1])
-        )  # a row's scale needs all of it
+        # A scale for a whole row needs all of that row.
+        needed = cols if recipe.group_size else range(self.tensors[name].shape[1])
         rule = SEARCH if bits == 4 else NEAREST
         weight = quantize_plain(
             op, home, home.upload(self.floats(name, rows, needed)), bits, recipe.group_size, FLOAT32, rule

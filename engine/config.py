@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, as an `Architecture`. A value that would change the result is honoured or refused."""
+"""A config.json as an `Architecture`. A value that would change the result is honoured or refused."""
 
 import json
 from dataclasses import dataclass
@@ -173,7 +173,8 @@ def _llama(c: _Config) -> Architecture:
     )
     if n_heads % n_kv_heads:
         raise ValueError(
-            f"{c.op}: num_attention_heads must be a multiple of num_key_value_heads; got {n_heads} and {n_kv_heads}"
+            f"{c.op}: num_attention_heads must be a multiple of num_key_value_heads; "
+            f"got {n_heads} and {n_kv_heads}"
         )
     biased = ("qkv", "out") if c.flag("attention_bias", False) else ("qkv",) if c.family == "qwen2" else ()
     theta, scaling, context = _rope(c)

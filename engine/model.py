@@ -82,14 +82,14 @@ class Model:
         page_size: int | None = None,
         n_pages: int | None = None,
     ) -> StackCache:
-        """A cache for `logits`, with `batch` rows of `capacity` tokens: the context, up to 4096, by default."""
+        """A cache for `logits`: `batch` rows of `capacity` tokens (by default the context, up to 4096)."""
         op = "new_cache"
         capacity = min(self.context_length, DEFAULT_CAPACITY) if capacity is None else capacity
         checks.integer(op, "capacity", capacity, 0, self.context_length)
         return self._executor._placed(op).new_cache(op, batch, capacity, page_size, n_pages)
 
     def logits(self, ids: Any, *, cache: StackCache | None = None, row: int = 0) -> np.ndarray:
-        """(tokens, vocab) float32, in host memory. With a cache, `ids` continue its `row` and are appended."""
+        """(tokens, vocab) float32, in host memory. With a cache, `ids` are appended to its `row`."""
         op = "logits"
         network = self._executor._placed(op)
 
@@ -149,7 +149,7 @@ class Model:
         chat: bool = False,
         stop_at_eos: bool = True,
     ) -> Iterator[Any]:
-        """`generate`, as pieces of text or single ids as they come. A list of prompts gives (index, piece)."""
+        """`generate`, as pieces of text or single ids as they come. A list gives (index, piece)."""
         options = Options(max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos)
         requests, several, passes = self._executor._generate("stream", prompt, options)
 
@@ -165,7 +165,8 @@ class Model:
 
     def __repr__(self) -> str:
         a, recipe = self._architecture, self._recipe
-        return f"Model({a.family}, layers={a.n_layers}, bits={recipe.bits}, group_size={recipe.group_size}, device={self.device!r})"
+        weights = f"bits={recipe.bits}, group_size={recipe.group_size}"
+        return f"Model({a.family}, layers={a.n_layers}, {weights}, device={self.device!r})"
 
 
 def with_progress(names: list[str], label: str, shown: bool) -> Iterable[str]:

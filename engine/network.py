@@ -85,6 +85,13 @@ class Network:
         home.synchronize()
         return Network(self.partition, weights, home, self.precision, self.kv_dtype, self.links)
 
+    @property
+    def streamed_bytes(self) -> int:
+        """The weights that each decode step reads. Of a table that is not also the head, it reads one row."""
+        is_head = self.partition.last and "head" not in self.weights
+        tables = ("positions",) if is_head else ("positions", "embed")
+        return sum(weight.nbytes for name, weight in self.weights.items() if name not in tables)
+
     def new_cache(
         self, op: str, batch: int, capacity: int, page_size: int | None = None, n_pages: int | None = None
     ) -> StackCache:

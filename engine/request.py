@@ -45,12 +45,11 @@ class Request:
         )
         if not self.prompt:
             raise ValueError(f"{op}: the prompt is empty")
-        self.length = len(self.prompt) + max(
-            self.limit - 1, 0
-        )  # in the cache: the last token is never fed back
+        self.length = len(self.prompt) + max(self.limit - 1, 0)  # the last token is never fed back
         if self.length > a.context:
             raise ValueError(
-                f"{op}: {len(self.prompt)} prompt tokens and max_new_tokens={self.limit} exceed the model's context of {a.context}"
+                f"{op}: {len(self.prompt)} prompt tokens and max_new_tokens={self.limit} "
+                f"exceed the model's context of {a.context}"
             )
         self._text = Detokenizer(vocabulary, [] if options.chat else self.prompt) if is_text else None
         self.unfed = self.prompt

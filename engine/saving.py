@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from octavo.engine.checkpoint import MANIFEST, MANIFEST_VERSION, Checkpoint
 from octavo.engine.recipe import Recipe
 from octavo.engine.text import Vocabulary
 from octavo.quant.convert import embedding
-from octavo.quant.files import replacing, save
+from octavo.quant.files import checked_path, replacing, save
 from octavo.quant.weight import QuantizedWeight, Weight
 
 SHARD_BYTES = 32 << 20  # a file is closed once it has this much, which bounds what waits in memory
@@ -43,7 +43,7 @@ def write_folder(
     tensors: Iterable[tuple[str, Any]],
 ) -> None:
     """The folder appears whole or not at all, and replaces nothing but an empty one."""
-    folder = Path(folder).expanduser()
+    folder = checked_path(op, folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{op}: {folder} already exists; choose a new folder, or remove it")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -68,15 +68,19 @@ def write_folder(
 
 
 def quantize_checkpoint(
-    op: str, checkpoint: Checkpoint, folder: str, recipe: Recipe, names: Iterable[str]
+    op: str,
+    checkpoint: Checkpoint,
+    folder: str,
+    recipe: Recipe,
+    progress: Callable[[list[str]], Iterable[str]],
 ) -> Report:
-    """Quantize and write the tensors in `names`, which is all of them, perhaps behind a progress bar."""
+    """Quantize and write each tensor in turn. `progress` wraps the list of their names."""
     if checkpoint.saved is not None:
         raise ValueError(f"{op}: {checkpoint.folder} was saved by Octavo; quantize the original checkpoint")
     errors = {}
 
     def tensors() -> Iterator[tuple[str, Any]]:
-        for name in names:
+        for name in progress(list(checkpoint.tensors)):
             tensor = checkpoint.tensors[name]
             rows, cols = (
                 [range(part.rows.size) for part in tensor.parts],

@@ -77,7 +77,11 @@ class Vocabulary:
         }
         try:
             return self._template.render(
-                messages=[{"role": "user", "content": text}], add_generation_prompt=True, **tokens
+                messages=[{"role": "user", "content": text}],
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **tokens,
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(
@@ -108,7 +112,11 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, context: Sequence[int]) -> None:
         self._decode = vocabulary.decode
-        self._ids = list(context[-4:])
+        # Starting inside a character would spoil the whole run of byte tokens that it belongs to.
+        tails = (list(context[-count:]) for count in range(4, 8))
+        self._ids = next(
+            (ids for ids in tails if not self._decode(ids).startswith(INCOMPLETE)), list(context[-4:])
+        )
         self._spoken = len(self._ids)
 
     def add(self, token: int) -> str:

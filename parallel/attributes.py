@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Self
 
 from octavo.core import checks
@@ -23,7 +24,7 @@ def split(span: range, parts: int, unit: int = 1) -> list[range]:
     """Pieces of equally many units, but for the last, which are shorter or empty."""
     step = -(-len(span) // (unit * parts)) * unit
     edges = [min(span.start + part * step, span.stop) for part in range(parts + 1)]
-    return [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class TensorAttr:
         op = "from_placements"
         if len(placements) != len(mesh.shape):
             raise ValueError(
-                f"{op}: a mesh of shape {mesh.shape} needs {len(mesh.shape)} placements; got {len(placements)}"
+                f"{op}: a mesh of shape {mesh.shape} needs {len(mesh.shape)} placements; "
+                f"got {len(placements)}"
             )
         mapping: list[list[int]] = [[] for _ in range(ndim)]
         partial = {}
@@ -130,7 +132,7 @@ class OperatorAttr:
     outputs: Mapping[str, TensorAttr]
 
     def verify(self, shapes: Mapping[str, Sequence[int]]) -> bool:
-        """Whether all its tensors share one mesh, and each is an argument in `shapes` that it can describe."""
+        """Whether its tensors share one mesh, and each is an argument in `shapes` that it can describe."""
         named = [*self.inputs.items(), *self.outputs.items()]
         one_mesh = len({attr.mesh for _, attr in named}) <= 1
         return one_mesh and all(name in shapes and attr.verify(shapes[name]) for name, attr in named)

@@ -48,7 +48,8 @@ class Group:
         world = self._job.world
         if max(ranks) >= self._job.size:
             raise ValueError(
-                f"rank {max(ranks)} is not in this job of {self._job.size}; start it with mpiexec -n {max(ranks) + 1}"
+                f"rank {max(ranks)} is not in this job of {self._job.size}; "
+                f"start it with mpiexec -n {max(ranks) + 1}"
             )
         self.index, self.size = ranks.index(self._job.rank), len(ranks)
         whole = ranks == tuple(range(self._job.size))
@@ -99,7 +100,7 @@ class Group:
     def agree(
         self, op: str, attempt: Callable[[], T], summary: Callable[[T], dict[str, Any]] | None = None
     ) -> T:
-        """Run `attempt` on every member. If any fails, or their summaries differ, all raise, with the cause."""
+        """Run `attempt` on every member. If any fails, or their summaries differ, all raise the cause."""
         try:
             result = attempt()
         except Exception as error:
@@ -113,7 +114,8 @@ class Group:
             for key, value in reports[0]["summary"].items():
                 if (other := report["summary"].get(key)) != value:
                     raise ValueError(
-                        f"{op}: ranks disagree about {key}: {value} on rank {self.ranks[0]}, {other} on rank {rank}"
+                        f"{op}: ranks disagree about {key}: "
+                        f"{value} on rank {self.ranks[0]}, {other} on rank {rank}"
                     )
         return result
 

@@ -1,4 +1,4 @@
-"""`save` and `load`: quantized weights and plain arrays in a safetensors file. docs/formats.md has the format."""
+"""`save` and `load`: quantized weights and plain arrays in a safetensors file; see docs/formats.md."""
 
 import json
 import os
@@ -79,9 +79,15 @@ def _column_spans(cols: range, bits: int, group_size: int | None) -> tuple[range
     )
 
 
+def checked_path(op: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{op}: the path must be a str or a Path; got {type(path).__name__}")
+    return Path(path).expanduser()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a sibling of `path` to write, a file or a folder. It takes path's place once it is whole on disk."""
+    """Yield a sibling of `path` to write, a file or a folder. It replaces `path` once whole on disk."""
     path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}.partial")
     try:
@@ -99,8 +105,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
-    """Write QuantizedWeights and arrays, from any device. An existing file is replaced only by a whole one."""
+    """Write QuantizedWeights and arrays, from any device. An old file is replaced only by a whole one."""
     op = "save"
+    path = checked_path(op, path)
     if not isinstance(tensors, Mapping):
         raise TypeError(
             f"{op}: tensors must be a mapping of names to weights or arrays; got {type(tensors).__name__}"
@@ -126,7 +133,7 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
                 raise TypeError(f"{op}: {name!r} has dtype {array.dtype}, which safetensors cannot hold")
     metadata = {VERSION_KEY: str(VERSION), WEIGHTS_KEY: json.dumps(weights)}
     try:
-        with replacing(Path(path)) as partial:
+        with replacing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # the umask's; safetensors would leave the file private
             save_file(
@@ -142,7 +149,7 @@ class TensorFile:
     """A safetensors file, ours or not, whose header has been checked. Tensors are read on request."""
 
     def __init__(self, op: str, path: PathLike) -> None:
-        self.op, self.path = op, path
+        self.op, self.path = op, checked_path(op, path)
         with self._open() as file:
             metadata = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)

@@ -1,0 +1,94 @@
+"""How well a model predicts a text, and how far its predictions are from another model's."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.core import checks
+from octavo.engine.model import Model
+
+DEFAULT_WINDOW = 512
+PASS_TOKENS = 128  # whose logits are in memory at a time
+BYTE_ORDER_MARKS = (  # UTF-32's first: one of them starts with UTF-16's
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+class Scores(NamedTuple):
+    """Means over the predicted tokens. KL is in nats, of the model from the reference."""
+
+    predicted: int
+    perplexity: float
+    reference_perplexity: float | None = None
+    mean_kl: float | None = None
+    same_top_token: float | None = None
+
+
+def read_text(op: str, path: Path) -> str:
+    """UTF-8, or what a byte-order mark says. Line ends become \\n, so that a score is the same anywhere."""
+    data = path.read_bytes()
+    encoding = next((name for marks, name in BYTE_ORDER_MARKS if data.startswith(marks)), "utf-8")
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(f"{op}: {path}, line {line}, is not {encoding.upper()}; save it as UTF-8") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")  # DOS's end-of-file mark
+    if "\0" in text:
+        raise ValueError(f"{op}: {path} has NUL bytes, so it is not plain text; save it as UTF-8")
+    return text
+
+
+def evaluate(
+    op: str, model: Model, reference: Model | None, text: str, max_tokens: int | None, window: int | None
+) -> Scores:
+    """Predict each token but the first, in windows that do not overlap. Each starts with the BOS, if any."""
+    ids = model.encode(text)
+    if reference is not None and (reference.vocab_size != model.vocab_size or reference.encode(text) != ids):
+        raise ValueError(f"{op}: the two models have different vocabularies, so they cannot be compared")
+    ids = ids[: None if max_tokens is None else checks.integer(op, "the number of tokens", max_tokens, 2)]
+    if len(ids) < 2:
+        raise ValueError(f"{op}: the text must have at least 2 tokens; got {len(ids)}")
+    context = min(model.context_length, (reference or model).context_length)
+    window = min(DEFAULT_WINDOW, context) if window is None else window
+    checks.integer(op, "the window", window, 2, context)
+    bos = ids[:1] if model.encode("")[:1] == ids[:1] else []
+
+    ours = _log_probabilities(op, model, ids[:-1], bos, window)
+    theirs = reference and _log_probabilities(op, reference, ids[:-1], bos, window)
+    loss = reference_loss = kl = same = 0.0
+    for target in ids[1:]:
+        log_q = next(ours)
+        loss -= log_q[target]
+        if theirs is not None:
+            log_p = next(theirs)
+            reference_loss -= log_p[target]
+            kl += np.sum(np.exp(log_p) * (log_p - log_q))
+            same += log_p.argmax() == log_q.argmax()
+    n = len(ids) - 1
+    with np.errstate(over="ignore"):
+        perplexity, reference_perplexity = np.exp([loss / n, reference_loss / n]).tolist()
+    return Scores(n, perplexity, reference_perplexity, kl / n, same / n) if theirs else Scores(n, perplexity)
+
+
+def _log_probabilities(
+    op: str, model: Model, ids: list[int], bos: list[int], window: int
+) -> Iterator[np.ndarray]:
+    """For each of `ids`, of the token after it, in float64."""
+    cache, start = model.new_cache(window), 0
+    while start < len(ids):
+        if cache.lengths[0] == window:
+            cache.truncate(len(bos))
+        stop = start + min(PASS_TOKENS, window - int(cache.lengths[0]))
+        for position, logits in enumerate(model.logits(ids[start:stop], cache=cache), start):
+            if not np.isfinite(logits).all():
+                raise FloatingPointError(
+                    f"{op}: the logits after token {position} are NaN or infinite; try a float32 cache"
+                )
+            shifted = logits.astype(np.float64) - logits.max()
+            yield shifted - np.log(np.exp(shifted).sum())
+        start = stop

@@ -1,0 +1,159 @@
+"""What each command of `octavo` does. Results go to stdout, and all else to stderr. Only rank 0 prints."""
+
+import sys
+import time
+from argparse import Namespace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from octavo.core import checks
+from octavo.core.cpu.count import MAX_THREADS, set_num_threads
+from octavo.engine import evaluate as evaluation
+from octavo.engine.checkpoint import Checkpoint
+from octavo.engine.model import Model, load_model, with_progress
+from octavo.engine.plan import make_plan
+from octavo.engine.recipe import Recipe, choose_recipe
+from octavo.engine.request import Options
+from octavo.engine.sampling import Sampler
+from octavo.engine.saving import quantize_checkpoint
+from octavo.info import show_config
+from octavo.parallel.group import world
+from octavo.parallel.job import joined
+
+LAYOUT_FLAGS = ("bits", "group_size", "kv_dtype", "device", "tensor_parallel", "pipeline_parallel")
+WORST_SHOWN = 5
+
+
+def _say(text: str, end: str = "\n", *, aside: bool = False) -> None:
+    if (job := joined()) is None or job.rank == 0:
+        print(text, end=end, file=sys.stderr if aside else sys.stdout, flush=True)
+
+
+def _size(nbytes: float) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if nbytes >= unit:
+            return f"{nbytes / unit:.1f} {name}"
+    return f"{nbytes:.0f} B"
+
+
+def _format(recipe: Recipe) -> str:
+    if recipe.bits is None:
+        return "float weights"
+    scales = f"in groups of {recipe.group_size}" if recipe.group_size else "with a scale per row"
+    kept = f" ({' and '.join(recipe.keep_int8)} in int8)" if recipe.bits == 4 and recipe.keep_int8 else ""
+    return f"int{recipe.bits} {scales}{kept}"
+
+
+def _layout(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in LAYOUT_FLAGS}
+
+
+def _load(args: Namespace) -> Model:
+    if args.threads is not None:
+        set_num_threads(checks.integer("--threads", "the count", args.threads, 1, MAX_THREADS))
+    return load_model(args.model, precision=args.precision, **_layout(args))
+
+
+def generate(args: Namespace) -> None:
+    """Stream a model's answer to a prompt."""
+    op = "generate"
+    checks.integer(op, "max_new_tokens", args.max_new_tokens, 1)  # these fail before a long download
+    Sampler(op, args.temperature, args.top_k, args.top_p, args.seed)
+    model = _load(args)
+    executor, chat = model._executor, not args.raw and model._vocabulary.chat_template is not None
+    options = Options(args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.seed, chat)
+    (request,), _, passes = executor._generate(op, args.prompt, options)
+    if not args.raw and not chat:
+        _say("octavo: this model has no chat template, so it continues the prompt as with --raw", aside=True)
+    if args.temperature == 0 and (args.top_k is not None or args.top_p < 1 or args.seed is not None):
+        _say("octavo: --top-k, --top-p and --seed need a --temperature above 0; this is greedy", aside=True)
+    executor.prepare(compile_only=True)  # keeps compiling out of the rates
+
+    start, moments, shown = time.perf_counter(), [], 0
+    try:
+        for _ in passes:
+            if request.tokens or request.done:
+                moments.append(time.perf_counter())
+            _say("".join(request.pieces[shown:]), end="")
+            shown = len(request.pieces)
+    finally:
+        if shown:
+            _say("")
+    request.result()  # raises what went wrong
+
+    own = executor._placed(op).streamed_bytes
+    streamed = own if args.tensor_parallel * args.pipeline_parallel == 1 else sum(world().exchange(own))
+    count = len(request.tokens)
+    report = (
+        f"prompt: {len(request.prompt)} tokens, {len(request.prompt) / (moments[0] - start):.1f} tokens/s"
+    )
+    report += f"; answer: {count} tokens" + (" (cut by --max-new-tokens)" if count == request.limit else "")
+    if len(moments) > 1:  # the first token comes with the prompt's pass
+        rate = (len(moments) - 1) / (moments[-1] - moments[0])
+        report += f", {rate:.1f} tokens/s, {rate * streamed / 1e9:.1f} GB/s"
+    _say(report, aside=True)
+
+
+def quantize(args: Namespace) -> None:
+    """Write a model, quantized, as a self-contained folder."""
+    op = "quantize"
+    recipe, checkpoint = (
+        choose_recipe(op, None, args.bits, args.group_size, "auto"),
+        Checkpoint(op, args.model),
+    )
+    report = quantize_checkpoint(
+        op, checkpoint, args.out, recipe, lambda n: with_progress(n, "quantizing", True)
+    )
+    _say(f"{args.out}: {_format(recipe)}, {_size(report.bytes_before)} -> {_size(report.bytes_after)}")
+    if report.errors:
+        _say("largest relative errors:")
+    for name, error in sorted(report.errors.items(), key=lambda item: -item[1])[:WORST_SHOWN]:
+        _say(f"  {error:6.2%}  {name}")
+
+
+def evaluate(args: Namespace) -> None:
+    """Give a model's perplexity on a text, and its KL from another model or bit width."""
+    op = "eval"
+    text = evaluation.read_text(op, Path(args.text).expanduser())
+    model, reference = _load(args), None
+    if args.reference is not None or args.reference_bits != "auto":
+        truest = {"bits": args.reference_bits, "group_size": "auto", "kv_dtype": "float32"}
+        reference = load_model(args.reference or args.model, precision="exact", **_layout(args) | truest)
+    scores = evaluation.evaluate(op, model, reference, text, args.tokens, args.window)
+    lines = {"model": f"{args.model}, {_format(model._recipe)}", "predicted tokens": f"{scores.predicted}"}
+    lines["perplexity"] = f"{scores.perplexity:.4f}"
+    if reference is not None:
+        lines["reference"] = f"{args.reference or args.model}, {_format(reference._recipe)}"
+        lines["its perplexity"] = f"{scores.reference_perplexity:.4f}"
+        lines["mean KL"] = f"{scores.mean_kl:.3e}"
+        lines["same top token"] = f"{scores.same_top_token:.1%}"
+    for name, value in lines.items():
+        _say(f"{name + ':':18}{value}")
+
+
+def plan(args: Namespace) -> None:
+    """Show each rank's layers, memory and traffic, from the config alone."""
+    recipe, capacity, ranks = make_plan("plan", args.model, capacity=args.capacity, **_layout(args))
+    table = [
+        ["rank", "layers", "heads", "kv heads", "weights", "cache", "all-reduces/token", "traffic/token"]
+    ]
+    for rank, r in enumerate(ranks):
+        cells = [rank, f"{r.layers[0]}-{r.layers[-1]}", r.n_heads, r.n_kv_heads, _size(r.weight_bytes)]
+        table.append(list(map(str, [*cells, _size(r.cache_bytes), r.reductions, _size(r.traffic_bytes)])))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    _say(f"{_format(recipe)}; {args.kv_dtype} cache for one sequence of {capacity} tokens")
+    for row in table:
+        _say("  ".join(map(str.rjust, row, widths)))
+    memory = [r.weight_bytes + r.cache_bytes for r in ranks]
+    _say(f"memory: {_size(sum(memory))} in all, {_size(max(memory))} on the fullest rank")
+
+
+def compile_kernels(args: Namespace) -> None:
+    """Compile the CUDA kernels, which needs no GPU."""
+    import_module("octavo.compiling").report(args.arch)
+
+
+def info(args: Namespace) -> None:
+    """Show the versions, back ends, instruction set and threads."""
+    show_config()
