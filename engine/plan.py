@@ -1,5 +1,6 @@
 """What each rank of a deployment would hold and send, from a model's config alone."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ def make_plan(
         config, saved = folder / "config.json", read_manifest(folder)[0]
     a = read_architecture(config)
     recipe = choose_recipe(op, saved, bits, group_size, "auto")
-    layout = checks.one_of(op, "device", device.partition(":")[0], K_UNIT)
+    layout = checks.one_of(op, "device", re.sub(r"^cuda:\d+$", "cuda", device), K_UNIT)
     cache_dtype = dtype_named(op, "kv_dtype", kv_dtype, CACHE_DTYPES)
     capacity = min(a.context, DEFAULT_CAPACITY) if capacity is None else capacity
     checks.integer(op, "capacity", capacity, 1, a.context)

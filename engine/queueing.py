@@ -28,7 +28,7 @@ class RequestQueue:
         if threading.current_thread() is self._worker:  # a callback, which would be waiting for itself
             timeout = 0
         with self._changed:
-            if not self._changed.wait_for(lambda: self._closed or len(self._waiting) < self._size, timeout):
+            if not self._changed.wait_for(lambda: self._closed or self._has_room(), timeout):
                 raise queue.Full(f"{op}: {self._size} requests are already waiting")
             if self._closed:
                 raise RuntimeError(f"{op}: the executor has been shut down; call prepare() first")
@@ -39,6 +39,10 @@ class RequestQueue:
                 _serving.add(self)
             self._waiting.append((request, future))
         return future
+
+    def _has_room(self) -> bool:
+        """Cancelled requests stay in line until the worker's next pass, but do not count."""
+        return sum(not future.cancelled() for _, future in self._waiting) < self._size
 
     def check_not_worker(self, op: str) -> None:
         if threading.current_thread() is self._worker:

@@ -50,8 +50,9 @@ class Vocabulary:
             return self.files["chat_template.jinja"].decode("utf-8-sig")
         template = self._settings.get("chat_template")
         if isinstance(template, list):
+            entries = (entry for entry in template if isinstance(entry, dict))
             template = next(
-                (entry.get("template") for entry in template if entry.get("name") == "default"), None
+                (entry.get("template") for entry in entries if entry.get("name") == "default"), None
             )
         return template
 
@@ -90,13 +91,23 @@ class Vocabulary:
 
     @cached_property
     def _template(self) -> Any:
+        from jinja2.ext import Extension
         from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        class Generation(Extension):
+            """Marks the assistant's part for training, and renders as its contents."""
+
+            tags = {"generation"}  # noqa: RUF012 (jinja2 declares it)
+
+            def parse(self, parser: Any) -> Any:
+                next(parser.stream)
+                return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
         def refuse(message: str) -> NoReturn:
             raise ValueError(message)
 
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
         )
         sandbox.globals.update(
             raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)

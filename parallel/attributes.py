@@ -42,11 +42,18 @@ class TensorAttr:
 
     def __post_init__(self) -> None:
         checks.instance("TensorAttr", "mesh", self.mesh, ProcessMesh)
-        mapping = tuple(entry_of(e) if isinstance(e, Sequence) else e for e in self.dims_mapping)
-        for axis in (*(axis for entry in mapping for axis in axes_of(entry)), *self.partial, *self.units):
-            checks.integer("TensorAttr", "an axis or unit", axis, -(2**31))
+
+        def whole(value: Any) -> int:
+            return checks.integer("TensorAttr", "an axis or unit", value, -(2**31))
+
+        mapping = tuple(
+            entry_of([*map(whole, entry)]) if isinstance(entry, Sequence) else whole(entry)
+            for entry in self.dims_mapping
+        )
         self.__dict__.update(
-            dims_mapping=mapping, partial=dict(self.partial), units=tuple(self.units) or (1,) * len(mapping)
+            dims_mapping=mapping,
+            partial={whole(axis): kind for axis, kind in self.partial.items()},
+            units=tuple(map(whole, self.units)) or (1,) * len(mapping),
         )
 
     @classmethod

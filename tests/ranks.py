@@ -1,0 +1,229 @@
+"""Starting MPI jobs, and the programs that their ranks run: `python -m tests.ranks PROGRAM ARGUMENTS`."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from itertools import permutations, product
+from pathlib import Path
+
+import numpy as np
+
+import octavo as ov
+from octavo.parallel import ProcessMesh, TensorAttr, reshard
+from octavo.parallel.job import job
+from tests.compare import BF16, assert_same_bits, assert_within
+from tests.models import mean_kl, some_ids
+
+EXACT = {"precision": "exact", "kv_dtype": "float32"}
+
+
+def mpiexec(*arguments, timeout=300):
+    launcher = shutil.which(
+        "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    )
+    assert launcher, "mpiexec is neither beside Python nor on PATH; install the `mpi` extra"
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [launcher, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], encoding="utf-8", **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except BaseException:
+            process.terminate()  # which, unlike a kill, mpiexec passes on to the ranks
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def launch(ranks, program, *arguments, timeout=300):
+    encoded = json.dumps(arguments, default=str)
+    return mpiexec(
+        "-n", ranks, sys.executable, "-m", "tests.ranks", program.__name__, encoded, timeout=timeout
+    )
+
+
+def succeed(ranks, program, *arguments):
+    done = launch(ranks, program, *arguments)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("finished") == ranks
+
+
+def _attributes(mesh):
+    """Every way for a matrix to lie on the mesh, with sums, and with each other reduction on one axis."""
+    axes = range(len(mesh.shape))
+    entries = [order for count in range(len(axes) + 1) for order in permutations(axes, count)]
+    for rows, cols in product(entries, repeat=2):
+        if not set(rows) & set(cols):
+            free = [axis for axis in axes if axis not in rows + cols]
+            for kinds in product([None, "sum", "max", "avg"], repeat=len(free)):
+                partial = {axis: kind for axis, kind in zip(free, kinds, strict=True) if kind}
+                yield TensorAttr(mesh, (rows, cols), partial)
+
+
+def _block(whole, attr, rank):
+    at = np.unravel_index(attr.mesh.process_ids.index(rank), attr.mesh.shape)
+    for dim, entry in enumerate(attr.dims_mapping):
+        for axis in np.atleast_1d(entry if entry != -1 else ()).tolist():
+            step = -(-whole.shape[dim] // (attr.mesh.shape[axis] * attr.units[dim])) * attr.units[dim]
+            whole = np.split(whole, [at[axis] * step, (at[axis] + 1) * step], dim)[1]
+    return whole, at
+
+
+def _local(whole, attr, rank):
+    """A rank's block, differing along partial axes in a way that the reductions, first axis first, undo."""
+    if rank not in attr.mesh.process_ids:
+        return None
+    block, at = _block(whole, attr, rank)
+    for axis, kind in sorted(attr.partial.items(), reverse=True):
+        size, index = attr.mesh.shape[axis], int(at[axis])
+        if kind == "max":
+            block = block - (index + 1) % size
+        else:
+            block = block * (kind == "avg" or index == size - 1) + (2 * index + 1 - size)
+    return block.astype(whole.dtype)
+
+
+def _check_reshard(whole, source, target):
+    from mpi4py import MPI
+
+    rank = job().rank
+    got = reshard(_local(whole, source, rank), whole.shape, source, target)
+    blocks = MPI.COMM_WORLD.allgather(got)
+    if rank not in target.mesh.process_ids:
+        assert got is None
+        return
+    want, at = _block(whole, target, rank)
+    grid = np.reshape(target.mesh.process_ids, target.mesh.shape)
+    peers = grid[tuple(slice(None) if axis in target.partial else i for axis, i in enumerate(at))]
+    value = np.array([blocks[peer] for peer in peers.flat], np.float64).reshape(peers.shape + got.shape)
+    for _, kind in sorted(target.partial.items()):
+        value = {"sum": np.sum, "max": np.max, "avg": np.mean}[kind](value, axis=0)
+    assert got.dtype == whole.dtype
+    assert value.shape == want.shape, (source, target)
+    assert (value == want).all(), (source, target)
+
+
+def reshard_everything(grid):
+    mesh = ProcessMesh(grid)
+    attributes = list(_attributes(mesh))
+    for source, target in product(attributes, repeat=2):
+        _check_reshard(np.arange(35, dtype=np.float32).reshape(5, 7), source, target)
+    split = [attr for attr in attributes if not attr.partial]
+    for source, target in product(split, repeat=2):  # empty shards, and cuts that move
+        target = TensorAttr(mesh, target.dims_mapping, units=(1, 4))
+        _check_reshard(np.arange(9).reshape(1, 9), source, target)
+
+
+def reshard_between_meshes():
+    meshes = [ProcessMesh(grid) for grid in ([0, 1], [2, 1], [2], [0, 1, 2])]
+    for one, other in permutations(meshes, 2):
+        for source, target in product(_attributes(one), _attributes(other)):
+            _check_reshard(np.arange(15).reshape(5, 3).astype(BF16), source, target)
+
+
+def reduce_every_kind():
+    mesh, rank = ProcessMesh([0, 1]), job().rank
+    whole = TensorAttr(mesh, (-1,))
+    for kind, blocks, want in [
+        ("sum", np.array([[1.5], [1.5]], np.float16), [3.0]),
+        ("sum", np.array([[1.5], [1.5]], BF16), [3.0]),
+        ("sum", np.array([[2**60], [1]]), [2**60 + 1]),
+        ("prod", np.array([[2.0], [-3]]), [-6]),
+        ("min", np.array([[2.0], [-3]]), [-3]),
+        ("any", np.array([[0, 1], [0, 0]], bool), [False, True]),
+        ("all", np.array([[1, 1], [0, 1]], bool), [False, True]),
+    ]:
+        owed, shape = TensorAttr(mesh, (-1,), {0: kind}), blocks.shape[1:]
+        got = reshard(blocks[rank], shape, owed, whole)
+        assert_same_bits(got, np.array(want, blocks.dtype))
+        assert_same_bits(reshard(reshard(got, shape, whole, owed), shape, owed, whole), got)
+
+
+def reshard_a_wrong_block():
+    split = TensorAttr(ProcessMesh([0, 1]), (0,))
+    reshard(np.ones(3), (5,), split, split)
+
+
+def _in_pieces(model, ids):
+    cache = model.new_cache(len(ids), page_size=16)
+    return np.concatenate([model.logits(part, cache=cache) for part in np.split(ids, [len(ids) - 2, -1])])
+
+
+def match_one_rank(cases, degrees, ids):
+    """Pipelines give one rank's bits. Tensor splits are within 1e-3 when exact, and close in KL by default."""
+    for (folder, options), precise in product(cases, (EXACT, {})):
+        alone = ov.load_model(folder, **options, **precise)
+        want, prompts = alone.logits(ids), [ids[:9], ids[:1], ids[3:5]]
+        for tensor, pipeline in degrees:
+            model = ov.load_model(
+                folder, tensor_parallel=tensor, pipeline_parallel=pipeline, **options, **precise
+            )
+            got = model.logits(ids)
+            assert model.nbytes < alone.nbytes
+            assert_same_bits(_in_pieces(model, ids), got)
+            if job().rank == 0:
+                print(
+                    f"{folder} {precise} T={tensor} P={pipeline}: {np.abs(got - want).max():.2e}, KL {mean_kl(want, got):.2e}"
+                )
+            if tensor == 1:
+                assert_same_bits(got, want)
+            elif precise:
+                assert_within(got, want, 1e-3)
+            else:
+                assert mean_kl(want, got) <= 1e-4
+            if tensor == 1 or precise:
+                assert model.generate(prompts, 3) == alone.generate(prompts, 3)
+
+
+def serve_together(folder, tensor, pipeline):
+    from mpi4py import MPI
+
+    from octavo.engine.plan import make_plan
+
+    degrees = {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
+    model, prompts = ov.load_model(folder, **degrees), ["one", some_ids(600), "three"]
+    assert model.nbytes == make_plan("plan", folder, **degrees).ranks[job().rank].weight_bytes
+    unseeded = model.generate(prompts, 6, temperature=1.0)
+    assert MPI.COMM_WORLD.allgather(unseeded) == [unseeded] * job().size
+    with ov.Executor(model, max_batch=2, chunk=64).prepare() as executor:
+        assert executor.run(prompts, 6) == model.generate(prompts, 6)
+
+
+def read_only_own_slices(folder, tensor, pipeline):
+    from octavo.quant.files import TensorFile
+
+    sizes, array = [], TensorFile.array
+
+    def counted(*args):
+        sizes.append((block := array(*args)).nbytes)
+        return block
+
+    TensorFile.array = counted
+    ov.load_model(folder, tensor_parallel=tensor, pipeline_parallel=pipeline)
+    mine = sum(sizes)
+    sizes.clear()
+    ov.load_model(folder)
+    assert mine < 0.6 * sum(sizes), (mine, sum(sizes))
+
+
+def give_logits(folder, want):
+    model = ov.load_model(folder, bits=None, tensor_parallel=2, **EXACT)
+    assert_within(model.logits([0])[0, : len(want)], want, 1e-5)
+
+
+def fail_on_rank_1(folder, tensor, pipeline, how):
+    model = ov.load_model(folder, tensor_parallel=tensor, pipeline_parallel=pipeline)
+    prompt = [2 if how == "differ" and job().rank == 1 else 1]
+    for count, _ in enumerate(model.stream(prompt, 50, stop_at_eos=False)):
+        if count == 3 and job().rank == 1:
+            if how == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if how == "raise":
+                raise KeyError("a fault in the caller")
+            sys.exit(0)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*json.loads(sys.argv[2]))
+    print("finished")

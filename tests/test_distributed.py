@@ -1,0 +1,160 @@
+"""Several ranks under a real mpiexec. What the ranks run and check is in ranks.py."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import octavo as ov
+from octavo.cli import main
+from tests import ranks
+from tests.models import SMOLLM, UNEVEN, altered, reference_ids, some_ids, tiny
+from tests.ranks import launch, mpiexec, succeed
+
+pytestmark = pytest.mark.process
+
+DEGREES = {2: [(2, 1), (1, 2)], 3: [(3, 1), (1, 3)], 4: [(4, 1), (2, 2), (1, 4)]}  # (tensor, pipeline)
+HANG = 60  # seconds, for a job that should fail as soon as it has started
+GENERATE = (sys.executable, "-m", "octavo", "generate", "Hello", "--max-new-tokens", "12")
+
+
+@pytest.fixture(scope="module")
+def uneven():
+    folder = tiny(**UNEVEN)
+    ov.load_model(folder).generate([1, 2], 2)  # no job with a short time-out should have to compile
+    return folder
+
+
+@pytest.fixture(scope="module")
+def saved(uneven, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    assert main(["quantize", str(uneven), str(folder), "--bits", "4", "--group-size", "32"]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("grid", [[0, 1], [2, 0, 1], [[0, 1], [2, 3]], [[2], [1], [0]]], ids=str)
+def test_reshard_makes_every_transition(grid):
+    succeed(np.size(grid), ranks.reshard_everything, grid)
+
+
+def test_reshard_between_meshes():
+    succeed(3, ranks.reshard_between_meshes)
+
+
+def test_reductions_take_dtypes_that_mpi_lacks():
+    succeed(2, ranks.reduce_every_kind)
+
+
+def test_a_wrong_block_ends_the_job():
+    done = launch(2, ranks.reshard_a_wrong_block, timeout=HANG)
+    assert done.returncode != 0
+    assert "rank 1's block must have shape (2,)" in done.stderr
+
+
+@pytest.mark.parametrize("size", DEGREES)
+def test_uneven_models_match_one_rank(uneven, saved, size):
+    cases = [
+        (uneven, {"group_size": 128}),
+        (uneven, {"group_size": None, "bits": 4}),
+        (saved, {}),
+        (tiny("gpt2", n_layer=4, n_head=3, n_embd=96, shard="200KB"), {"group_size": 32}),
+        (tiny("qwen3", num_hidden_layers=4, tie_word_embeddings=True, stored="bfloat16"), {"bits": None}),
+    ]
+    succeed(size, ranks.match_one_rank, cases, DEGREES[size], some_ids(21))
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(("size", "degrees"), [(2, DEGREES[2]), (3, DEGREES[3]), (4, [(2, 2)])])
+def test_smollm_matches_one_rank(tmp_path, size, degrees):
+    model = SMOLLM
+    if size > 2:  # a float checkpoint on two ranks, and a quantized one on more
+        assert main(["quantize", SMOLLM, str(model := tmp_path)]) == 0
+    succeed(size, ranks.match_one_rank, [(model, {})], degrees, reference_ids(SMOLLM, 24))
+
+
+def test_ranks_sample_alike_and_hold_what_the_plan_says(uneven):
+    succeed(4, ranks.serve_together, uneven, 2, 2)
+
+
+def test_a_rank_reads_only_its_own_slices(uneven, saved):
+    succeed(4, ranks.read_only_own_slices, uneven, 2, 2)
+    succeed(3, ranks.read_only_own_slices, saved, 3, 1)
+
+
+def test_bias_and_residual_are_added_once(tmp_path):
+    def wire(arrays):  # the stream becomes (10 + 1, 10 + 1, 1, 0, ...), and the head shows it, normed
+        for name, array in arrays.items():
+            array[...] = "norm" in name
+        arrays["model.embed_tokens.weight"][0, :3] = 10, 10, 1
+        arrays["model.layers.0.self_attn.o_proj.bias"][0] = arrays["model.layers.0.mlp.down_proj.bias"][1] = 1
+        np.fill_diagonal(arrays["lm_head.weight"], 1)
+
+    folder = altered(tiny(attention_bias=True, mlp_bias=True), tmp_path, tensors=wire)
+    stream = np.array([11, 11, 1] + [0] * 29)
+    succeed(2, ranks.give_logits, folder, (stream / np.sqrt(np.mean(stream**2))).tolist())
+
+
+@pytest.mark.parametrize("degrees", DEGREES[2])
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("kill", "signal 9"),
+        ("raise", "a fault in the caller"),
+        ("exit", "rank 1 exited"),
+        ("differ", "ranks disagree about the prompts"),
+    ],
+)
+def test_one_rank_failing_ends_the_job(uneven, degrees, how, cause):
+    done = launch(2, ranks.fail_on_rank_1, uneven, *degrees, how, timeout=HANG)
+    assert done.returncode != 0
+    assert cause in done.stdout + done.stderr
+    assert "finished" not in done.stdout
+
+
+@pytest.mark.parametrize("fault", ["unreadable", "not a number", "config", "flag"])
+def test_one_rank_with_other_files_or_flags_ends_the_job(uneven, tmp_path, fault):
+    other, flags = altered(uneven, tmp_path), []
+    if fault == "unreadable":
+        (other / "model.safetensors").write_bytes(b"")
+        cause = f"{other}/model.safetensors: truncated"
+    elif fault == "not a number":
+        other = altered(uneven, tmp_path, tensors=lambda arrays: arrays["model.norm.weight"].fill(np.nan))
+        cause = "norm: weights must be finite"
+    elif fault == "config":
+        other, cause = altered(uneven, tmp_path, rms_norm_eps=0.5), "ranks disagree about eps"
+    else:
+        flags, cause = ["--top-k", "0"], "top_k"
+    command = (*GENERATE, "--pipeline-parallel", 2, "--model")
+    done = mpiexec("-n", 1, *command, uneven, ":", "-n", 1, *command, other, *flags, timeout=HANG)
+    assert done.returncode != 0
+    assert done.stderr.count(cause) == 1
+    assert "Traceback" not in done.stderr
+
+
+def test_the_command_line_prints_on_rank_0_only(uneven):
+    flags = ("--model", uneven, "--precision", "exact", "--kv-dtype", "float32")
+    done = mpiexec("-n", 4, *GENERATE, *flags, "--tensor-parallel", 2, "--pipeline-parallel", 2)
+    assert done.returncode == 0, done.stderr
+    want = ov.load_model(uneven, **ranks.EXACT).generate("Hello", 12, chat=True)
+    assert done.stdout == want.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+    assert done.stderr.count("GB/s") == 1
+
+
+def test_the_degrees_must_match_the_job(uneven):
+    done = mpiexec("-n", 3, *GENERATE, "--model", uneven, "--tensor-parallel", 2, timeout=HANG)
+    assert done.returncode != 0
+    assert done.stderr.count("need mpiexec -n 2; this job has 3") == 1
+
+
+def test_a_single_process_never_imports_mpi(uneven):
+    script = """if True:
+        import sys, octavo as ov, octavo.parallel
+        from octavo.cli import main
+        assert main(["generate", "Hi", "--model", sys.argv[1], "--max-new-tokens", "2"]) == 0
+        assert main(["plan", sys.argv[1], "--tensor-parallel", "2", "--pipeline-parallel", "2"]) == 0
+        assert main(["generate", "", "--raw", "--model", sys.argv[1]]) == 1
+        ov.Executor(ov.load_model(sys.argv[1])).prepare().run("Hi", 2)
+        assert "mpi4py" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script, uneven], check=True, timeout=300)
