@@ -101,7 +101,7 @@ def _reuse(
     """Every row tile against a piece of a panel that stays in L1; each fetches its share of the next piece."""
     x, w = a.x, a.weight
     tiles, step, across = -(-rows // TILE_ROWS), step_bytes(code), TILE_COLS // PANEL
-    chunk = x.k if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
+    chunk = max(x.k, 1) if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
     for start in range(0, x.k, chunk):
         stop = min(start + chunk, x.k)
         piece = (stop - start) // STEP * step
