@@ -87,8 +87,11 @@ def read_json(path: Path) -> dict[str, Any]:
                 raise ValueError(f"{key} is given twice, as {value!r} and {merged[key]!r}")
         return merged
 
+    def number(text: str) -> float:  # JSON has one kind of number, so 2.0 is the integer 2
+        return int(value) if (value := float(text)).is_integer() else value
+
     try:
-        value = json.loads(path.read_bytes(), object_pairs_hook=unambiguous)
+        value = json.loads(path.read_bytes(), object_pairs_hook=unambiguous, parse_float=number)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -108,8 +111,7 @@ class _Config:
     def size(self, key: str, default: int | None = None, most: int = 2**30, least: int = 1) -> int:
         if (value := self.get(key, default)) is None:
             raise ValueError(f"{self.op}: {key} is missing")
-        whole = isinstance(value, float) and value.is_integer()
-        return checks.integer(self.op, key, int(value) if whole else value, least, most)
+        return checks.integer(self.op, key, value, least, most)
 
     def flag(self, key: str, default: bool) -> bool:
         return checks.flag(self.op, key, self.get(key, default))

@@ -59,7 +59,7 @@ def evaluate(
     bos = ids[:1] if model.encode("")[:1] == ids[:1] else []
 
     ours = _log_probabilities(op, model, ids[:-1], bos, window)
-    theirs = reference and _log_probabilities(op, reference, ids[:-1], bos, window)
+    theirs = None if reference is None else _log_probabilities(op, reference, ids[:-1], bos, window)
     loss = reference_loss = kl = same = 0.0
     for target in ids[1:]:
         log_q = next(ours)

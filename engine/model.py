@@ -15,7 +15,7 @@ from octavo.engine.checkpoint import Checkpoint
 from octavo.engine.executor import DEFAULT_CAPACITY, Executor
 from octavo.engine.network import Network, Segment
 from octavo.engine.partition import Partition, model_mesh
-from octavo.engine.ranks import Links
+from octavo.engine.ranks import Links, join_ranks
 from octavo.engine.recipe import Recipe, choose_recipe
 from octavo.engine.request import Options, token_ids
 from octavo.engine.text import Vocabulary
@@ -198,18 +198,11 @@ def load_model(
     two parallel degrees must multiply to the number of ranks, and each rank reads only its own share.
     """
     op = "load_model"
+    rank, ranks = join_ranks(op, tensor_parallel, pipeline_parallel)
     checks.one_of(op, "precision", precision, PRECISIONS)
     kv_dtype = dtype_named(op, "kv_dtype", kv_dtype, CACHE_DTYPES)
-    ranks = checks.integer(op, "tensor_parallel", tensor_parallel, 1) * checks.integer(
-        op, "pipeline_parallel", pipeline_parallel, 1
-    )
-    rank = 0 if ranks == 1 else job().rank
 
     def open_files() -> tuple[Checkpoint, Vocabulary, Recipe, Partition, Device]:
-        if ranks > 1 and ranks != job().size:
-            raise ValueError(
-                f"{op}: these parallel degrees need mpiexec -n {ranks}; this job has {job().size}"
-            )
         home = device_named(op, device)
         if ranks > 1 and device == "cuda":
             home = home.sibling(job().local_rank)

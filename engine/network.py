@@ -69,7 +69,7 @@ class Network:
             activation=a.activation,
             rope=a.rotary(),
             precision=precision,
-            share=links and links.layer_share(home),
+            share=None if links is None else links.layer_share(home),
         )
 
     def on(self, home: Device) -> "Network":

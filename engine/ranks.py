@@ -5,13 +5,28 @@ from functools import partial
 
 import numpy as np
 
+from octavo.core import checks
 from octavo.core.device import Device
 from octavo.core.records import Array
 from octavo.engine.partition import PIPELINE_AXIS, TENSOR_AXIS, Partition
 from octavo.engine.tensors import Tensor
 from octavo.parallel import Shard, TensorAttr
 from octavo.parallel.group import Group, group, world
+from octavo.parallel.job import job
 from octavo.transformer.blocks import Share
+
+
+def join_ranks(op: str, tensor_parallel: int, pipeline_parallel: int) -> tuple[int, int]:
+    """This rank, and how many there are. It comes before all that can fail: MPI waits for ever for a rank
+    that exits without having joined.
+    """
+    shares = checks.integer(op, "tensor_parallel", tensor_parallel, 1)
+    ranks = shares * checks.integer(op, "pipeline_parallel", pipeline_parallel, 1)
+    if ranks == 1:
+        return 0, 1
+    if ranks != job().size:
+        raise ValueError(f"{op}: these parallel degrees need mpiexec -n {ranks}; this job has {job().size}")
+    return job().rank, ranks
 
 
 class Links:

@@ -46,25 +46,38 @@ def write_folder(
     folder = checked_path(op, folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{op}: {folder} already exists; choose a new folder, or remove it")
+    if folder.exists() and (folder.is_mount() or folder.samefile(".")):
+        raise FileExistsError(f"{op}: {folder} is in use and cannot be replaced; name a new folder inside it")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with replacing(folder) as partial:
-        partial.mkdir()
-        shards: list[str] = []
-        pending: dict[str, Any] = {}
+        try:
+            _fill(partial, files, recipe, tensors)
+        except OSError as error:
+            if partial.name not in str(error):  # a file that was being read
+                raise
+            cause = error.__cause__ or error
+            reason = getattr(cause, "strerror", None) or cause
+            raise type(error)(f"{op}: cannot write {folder}: {reason}") from error
 
-        def flush() -> None:
-            shards.append(f"weights-{len(shards):05}.safetensors")
-            save(partial / shards[-1], pending)
-            pending.clear()
 
-        for name, pending[name] in tensors:  # noqa: B007 (no other name may keep a tensor alive)
-            if sum(tensor.nbytes for tensor in pending.values()) >= SHARD_BYTES:
-                flush()
-        if pending:
+def _fill(folder: Path, files: dict[str, bytes], recipe: Recipe, tensors: Iterable[tuple[str, Any]]) -> None:
+    folder.mkdir()
+    shards: list[str] = []
+    pending: dict[str, Any] = {}
+
+    def flush() -> None:
+        shards.append(f"weights-{len(shards):05}.safetensors")
+        save(folder / shards[-1], pending)
+        pending.clear()
+
+    for name, pending[name] in tensors:  # noqa: B007 (no other name may keep a tensor alive)
+        if sum(tensor.nbytes for tensor in pending.values()) >= SHARD_BYTES:
             flush()
-        manifest = {"version": MANIFEST_VERSION, **recipe._asdict(), "files": shards}
-        for name, content in {**files, MANIFEST: json.dumps(manifest, indent=2).encode()}.items():
-            (partial / name).write_bytes(content)
+    if pending:
+        flush()
+    manifest = {"version": MANIFEST_VERSION, **recipe._asdict(), "files": shards}
+    for name, content in {**files, MANIFEST: json.dumps(manifest, indent=2).encode()}.items():
+        (folder / name).write_bytes(content)
 
 
 def quantize_checkpoint(

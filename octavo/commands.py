@@ -13,6 +13,7 @@ from octavo.engine import evaluate as evaluation
 from octavo.engine.checkpoint import Checkpoint
 from octavo.engine.model import Model, load_model, with_progress
 from octavo.engine.plan import make_plan
+from octavo.engine.ranks import join_ranks
 from octavo.engine.recipe import Recipe, choose_recipe
 from octavo.engine.request import Options
 from octavo.engine.sampling import Sampler
@@ -58,6 +59,7 @@ def _load(args: Namespace) -> Model:
 def generate(args: Namespace) -> None:
     """Stream a model's answer to a prompt."""
     op = "generate"
+    _, ranks = join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
     checks.integer(op, "max_new_tokens", args.max_new_tokens, 1)  # these fail before a long download
     Sampler(op, args.temperature, args.top_k, args.top_p, args.seed)
     model = _load(args)
@@ -83,7 +85,7 @@ def generate(args: Namespace) -> None:
     request.result()  # raises what went wrong
 
     own = executor._placed(op).streamed_bytes
-    streamed = own if args.tensor_parallel * args.pipeline_parallel == 1 else sum(world().exchange(own))
+    streamed = own if ranks == 1 else sum(world().exchange(own))
     count = len(request.tokens)
     report = (
         f"prompt: {len(request.prompt)} tokens, {len(request.prompt) / (moments[0] - start):.1f} tokens/s"
@@ -115,6 +117,7 @@ def quantize(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
     """Give a model's perplexity on a text, and its KL from another model or bit width."""
     op = "eval"
+    join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
     text = evaluation.read_text(op, Path(args.text).expanduser())
     model, reference = _load(args), None
     if args.reference is not None or args.reference_bits != "auto":

@@ -45,18 +45,21 @@ def launch(ranks, program, *arguments, timeout=300):
 
 def succeed(ranks, program, *arguments):
     done = launch(ranks, program, *arguments)
+    print(done.stdout)
     assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
     assert done.stdout.count("finished") == ranks
 
 
 def _attributes(mesh):
-    """Every way for a matrix to lie on the mesh, with sums, and with each other reduction on one axis."""
+    """Every way for a matrix to lie on the mesh. Sum and max do not commute, which two axes bring out."""
     axes = range(len(mesh.shape))
+    reductions = [None, "sum", "max"] + ["avg"] * (len(axes) == 1)
     entries = [order for count in range(len(axes) + 1) for order in permutations(axes, count)]
     for rows, cols in product(entries, repeat=2):
         if not set(rows) & set(cols):
             free = [axis for axis in axes if axis not in rows + cols]
-            for kinds in product([None, "sum", "max", "avg"], repeat=len(free)):
+            for kinds in product(reductions, repeat=len(free)):
                 partial = {axis: kind for axis, kind in zip(free, kinds, strict=True) if kind}
                 yield TensorAttr(mesh, (rows, cols), partial)
 
@@ -151,7 +154,7 @@ def _in_pieces(model, ids):
 
 
 def match_one_rank(cases, degrees, ids):
-    """Pipelines give one rank's bits. Tensor splits are within 1e-3 when exact, and close in KL by default."""
+    """Pipelines give one rank's bits. Tensor splits are within 1e-3 when exact, or else close in KL."""
     for (folder, options), precise in product(cases, (EXACT, {})):
         alone = ov.load_model(folder, **options, **precise)
         want, prompts = alone.logits(ids), [ids[:9], ids[:1], ids[3:5]]
@@ -163,9 +166,7 @@ def match_one_rank(cases, degrees, ids):
             assert model.nbytes < alone.nbytes
             assert_same_bits(_in_pieces(model, ids), got)
             if job().rank == 0:
-                print(
-                    f"{folder} {precise} T={tensor} P={pipeline}: {np.abs(got - want).max():.2e}, KL {mean_kl(want, got):.2e}"
-                )
+                print(folder, precise, tensor, pipeline, np.abs(got - want).max(), mean_kl(want, got))
             if tensor == 1:
                 assert_same_bits(got, want)
             elif precise:

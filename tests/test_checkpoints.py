@@ -128,7 +128,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, changes, 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_is_read(tmp_path, encoding):
-    config = altered(tiny(), tmp_path, hidden_size=32.0) / "config.json"
+    config = altered(tiny(), tmp_path, hidden_size=32.0, eos_token_id=2.0) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()), indent=2), encoding, newline="\r\n")
     assert_same_bits(float_logits(config.parent), float_logits(tiny()))
 

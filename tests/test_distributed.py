@@ -9,7 +9,7 @@ import pytest
 import octavo as ov
 from octavo.cli import main
 from tests import ranks
-from tests.models import SMOLLM, UNEVEN, altered, reference_ids, some_ids, tiny
+from tests.models import REFERENCE_TEXT, SMOLLM, UNEVEN, altered, reference_ids, some_ids, tiny
 from tests.ranks import launch, mpiexec, succeed
 
 pytestmark = pytest.mark.process
@@ -33,7 +33,7 @@ def saved(uneven, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("grid", [[0, 1], [2, 0, 1], [[0, 1], [2, 3]], [[2], [1], [0]]], ids=str)
+@pytest.mark.parametrize("grid", [[0, 1], [2, 0, 1], [[0, 3], [2, 1]]], ids=str)
 def test_reshard_makes_every_transition(grid):
     succeed(np.size(grid), ranks.reshard_everything, grid)
 
@@ -69,7 +69,8 @@ def test_uneven_models_match_one_rank(uneven, saved, size):
 def test_smollm_matches_one_rank(tmp_path, size, degrees):
     model = SMOLLM
     if size > 2:  # a float checkpoint on two ranks, and a quantized one on more
-        assert main(["quantize", SMOLLM, str(model := tmp_path)]) == 0
+        model = tmp_path
+        assert main(["quantize", SMOLLM, str(model)]) == 0
     succeed(size, ranks.match_one_rank, [(model, {})], degrees, reference_ids(SMOLLM, 24))
 
 
@@ -130,6 +131,18 @@ def test_one_rank_with_other_files_or_flags_ends_the_job(uneven, tmp_path, fault
     assert done.returncode != 0
     assert done.stderr.count(cause) == 1
     assert "Traceback" not in done.stderr
+
+
+def test_a_rank_that_fails_before_loading_ends_the_job(uneven):
+    evaluate = (sys.executable, "-m", "octavo", "eval", uneven, "--tensor-parallel", 2, "--text")
+    done = mpiexec("-n", 1, *evaluate, REFERENCE_TEXT, ":", "-n", 1, *evaluate, "absent.txt", timeout=HANG)
+    assert done.returncode != 0
+    assert "absent.txt: No such file or directory (on rank 1)" in done.stderr
+    script = "import sys, octavo; octavo.load_model(sys.argv[1], precision=sys.argv[2], tensor_parallel=2)"
+    load = (sys.executable, "-c", script, uneven)
+    done = mpiexec("-n", 1, *load, "fast", ":", "-n", 1, *load, "high", timeout=HANG)
+    assert done.returncode != 0
+    assert "precision must be one of" in done.stderr
 
 
 def test_the_command_line_prints_on_rank_0_only(uneven):

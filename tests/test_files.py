@@ -191,6 +191,12 @@ def test_a_quantized_folder_gives_the_same_logits(tmp_path, monkeypatch, family,
     assert saved.generate("Hi", 5, chat=True) == direct.generate("Hi", 5, chat=True)
 
 
+def test_the_working_directory_is_never_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileExistsError, match="a new folder inside it"):
+        ov.Executor(ov.load_model(V1_MODEL)).save(".")
+
+
 def test_a_saved_folder_refuses_what_contradicts_it(tmp_path):
     for options in ({"bits": 8}, {"bits": None}, {"group_size": 64}, {"keep_int8": ()}):
         with pytest.raises(ValueError, match=f"was saved with {next(iter(options))}"):

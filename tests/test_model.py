@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import octavo as ov
+from octavo.engine.network import Segment
 from octavo.engine.sampling import Sampler
 from tests.compare import assert_same, assert_same_bits, assert_within
 from tests.models import CONTEXT, EOS, VOCAB, altered, scripted, some_ids, tiny
@@ -58,8 +59,6 @@ def test_a_sequence_has_the_same_bits_however_it_is_run(threads, family, setting
 
 
 def test_a_batch_gives_each_row_its_own_bits(model):
-    from octavo.engine.network import Segment
-
     prompts = [some_ids(length, length) for length in (700, 1, 5, 33, 2, 260, 16, 17, 90)]
     network, cache = model._executor._placed("test"), model.new_cache(batch=9, page_size=16)
     prefill = network.forward("test", cache, [Segment(r, ids, len(ids)) for r, ids in enumerate(prompts)])
