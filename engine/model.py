@@ -15,7 +15,7 @@ from octavo.engine.checkpoint import Checkpoint
 from octavo.engine.executor import DEFAULT_CAPACITY, Executor
 from octavo.engine.network import Network, Segment
 from octavo.engine.partition import Partition, model_mesh
-from octavo.engine.ranks import Links
+from octavo.engine.ranks import Links, join_ranks
 from octavo.engine.recipe import Recipe, choose_recipe
 from octavo.engine.request import Options, token_ids
 from octavo.engine.text import Vocabulary
@@ -82,14 +82,14 @@ class Model:
         page_size: int | None = None,
         n_pages: int | None = None,
     ) -> StackCache:
-        """A cache for `logits`, with `batch` rows of `capacity` tokens: the context, up to 4096, by default."""
+        """A cache for `logits`: `batch` rows of `capacity` tokens (by default the context, up to 4096)."""
         op = "new_cache"
         capacity = min(self.context_length, DEFAULT_CAPACITY) if capacity is None else capacity
         checks.integer(op, "capacity", capacity, 0, self.context_length)
         return self._executor._placed(op).new_cache(op, batch, capacity, page_size, n_pages)
 
     def logits(self, ids: Any, *, cache: StackCache | None = None, row: int = 0) -> np.ndarray:
-        """(tokens, vocab) float32, in host memory. With a cache, `ids` continue its `row` and are appended."""
+        """(tokens, vocab) float32, in host memory. With a cache, `ids` are appended to its `row`."""
         op = "logits"
         network = self._executor._placed(op)
 
@@ -149,7 +149,7 @@ class Model:
         chat: bool = False,
         stop_at_eos: bool = True,
     ) -> Iterator[Any]:
-        """`generate`, as pieces of text or single ids as they come. A list of prompts gives (index, piece)."""
+        """`generate`, as pieces of text or single ids as they come. A list gives (index, piece)."""
         options = Options(max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos)
         requests, several, passes = self._executor._generate("stream", prompt, options)
 
@@ -165,7 +165,8 @@ class Model:
 
     def __repr__(self) -> str:
         a, recipe = self._architecture, self._recipe
-        return f"Model({a.family}, layers={a.n_layers}, bits={recipe.bits}, group_size={recipe.group_size}, device={self.device!r})"
+        weights = f"bits={recipe.bits}, group_size={recipe.group_size}"
+        return f"Model({a.family}, layers={a.n_layers}, {weights}, device={self.device!r})"
 
 
 def with_progress(names: list[str], label: str, shown: bool) -> Iterable[str]:
@@ -197,18 +198,11 @@ def load_model(
     two parallel degrees must multiply to the number of ranks, and each rank reads only its own share.
     """
     op = "load_model"
+    rank, ranks = join_ranks(op, tensor_parallel, pipeline_parallel)
     checks.one_of(op, "precision", precision, PRECISIONS)
     kv_dtype = dtype_named(op, "kv_dtype", kv_dtype, CACHE_DTYPES)
-    ranks = checks.integer(op, "tensor_parallel", tensor_parallel, 1) * checks.integer(
-        op, "pipeline_parallel", pipeline_parallel, 1
-    )
-    rank = 0 if ranks == 1 else job().rank
 
     def open_files() -> tuple[Checkpoint, Vocabulary, Recipe, Partition, Device]:
-        if ranks > 1 and ranks != job().size:
-            raise ValueError(
-                f"{op}: these parallel degrees need mpiexec -n {ranks}; this job has {job().size}"
-            )
         home = device_named(op, device)
         if ranks > 1 and device == "cuda":
             home = home.sibling(job().local_rank)

@@ -50,8 +50,9 @@ class Vocabulary:
             return self.files["chat_template.jinja"].decode("utf-8-sig")
         template = self._settings.get("chat_template")
         if isinstance(template, list):
+            entries = (entry for entry in template if isinstance(entry, dict))
             template = next(
-                (entry.get("template") for entry in template if entry.get("name") == "default"), None
+                (entry.get("template") for entry in entries if entry.get("name") == "default"), None
             )
         return template
 
@@ -77,7 +78,11 @@ class Vocabulary:
         }
         try:
             return self._template.render(
-                messages=[{"role": "user", "content": text}], add_generation_prompt=True, **tokens
+                messages=[{"role": "user", "content": text}],
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **tokens,
             )
         except Exception as error:  # a template can raise anything
             raise ValueError(
@@ -86,13 +91,23 @@ class Vocabulary:
 
     @cached_property
     def _template(self) -> Any:
+        from jinja2.ext import Extension
         from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        class Generation(Extension):
+            """Marks the assistant's part for training, and renders as its contents."""
+
+            tags = {"generation"}  # noqa: RUF012 (jinja2 declares it)
+
+            def parse(self, parser: Any) -> Any:
+                next(parser.stream)
+                return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
         def refuse(message: str) -> NoReturn:
             raise ValueError(message)
 
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
         )
         sandbox.globals.update(
             raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
@@ -108,7 +123,11 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, context: Sequence[int]) -> None:
         self._decode = vocabulary.decode
-        self._ids = list(context[-4:])
+        # Starting inside a character would spoil the whole run of byte tokens that it belongs to.
+        tails = (list(context[-count:]) for count in range(4, 8))
+        self._ids = next(
+            (ids for ids in tails if not self._decode(ids).startswith(INCOMPLETE)), list(context[-4:])
+        )
         self._spoken = len(self._ids)
 
     def add(self, token: int) -> str:
