@@ -38,6 +38,11 @@ def sequence_table(
     return table
 
 
+def rounded_keys(keys: int) -> int:
+    """A bound for an extent that is to serve many decode steps."""
+    return max(1 << (keys - 1).bit_length(), 256)
+
+
 class Extent(NamedTuple):
     """Upper bounds on a sequence table. Steps built for an extent serve any table within it."""
 

@@ -20,6 +20,8 @@ class KVCache(CacheRows):
     of `n_pages`, which by default can fill every row.
     """
 
+    _repeat: Any = None  # see replay.py
+
     def __init__(
         self,
         batch: int,

@@ -19,6 +19,7 @@ from octavo.attention.args import (
     sequence_table,
 )
 from octavo.attention.cache import KVCache
+from octavo.attention.replay import Repeat, replay_key
 from octavo.attention.rotary import Rotary, rope_table
 from octavo.attention.rows import MAX_TOKENS, key_value_pair, per_row
 from octavo.attention.scoring import checked_mask, plain_scoring, with_head_terms
@@ -60,7 +61,20 @@ def fused_attention(
     broadcasts to (batch, n_heads, tokens, keys), and `sinks` adds a logit without a value to each head.
     `return_lse` adds the (batch, tokens, n_heads) natural log-sum-exp. A query with no key gives 0 and -inf.
     """
-    op = "fused_attention"
+    op, key = "fused_attention", None
+    if (
+        return_lse is False
+        and rows is q_lengths is kv_lengths is mask is alibi_slopes is sinks is out is None
+    ):
+        key = replay_key(q, k, v, cache, rope, causal, scale, window, softcap)
+        repeat = cache._repeat if cache is not None and key is not None else None
+        if (
+            repeat is not None
+            and repeat.key == key
+            and (result := repeat.run(op, cache, q, k, v)) is not None
+        ):
+            return result
+
     with Call(op) as call:
         q, device = call.floats("q", q), call.device
         k, v = _check_operands(call, q, k, v, cache)
@@ -113,10 +127,17 @@ def fused_attention(
                 f"{op}: n_heads must be a multiple of n_kv_heads; got {n_heads} and {store.n_kv_heads}"
             )
 
-        with nullcontext() if cache is None else cache._growing(op, rows, new):
-            steps = attention_steps(
-                Workspace(device), q, k, v, o, lse, store, device.upload(table), extent, rotation, scoring
+        def build(q: Array, k: Array, v: Array, o: Array, extent: Extent) -> list[Step]:
+            sequences = device.upload(table)
+            return attention_steps(
+                Workspace(device), q, k, v, o, lse, store, sequences, extent, rotation, scoring
             )
+
+        if key is not None and cache is not None:
+            cache._repeat = Repeat(key, rope, rotation, table, extent, build, (q, k, v, o))
+            return cache._repeat.run(op, cache, q, k, v)
+        with nullcontext() if cache is None else cache._growing(op, rows, new):
+            steps = build(q, k, v, o, extent)
             if q_lengths is not None and (queries < tokens).any():
                 o[...] = 0
                 if lse is not None:

@@ -136,6 +136,9 @@ class CacheRows:
             self._pages.share("fork", src, dst)
         self._lengths[dst] = self._lengths[src]
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a cache cannot be copied or pickled; use fork, or read and append")
+
     def _shrink(self, row: int, length: int) -> None:
         self._lengths[row] = length
         if self._pages is not None:
@@ -211,7 +214,9 @@ class CacheRows:
     def _growing(self, op: str, rows: np.ndarray, counts: np.ndarray) -> Iterator[np.ndarray]:
         """Make room, and yield the rows' lengths so far. They grow only if the body succeeds."""
         past = self._lengths[rows]
-        for i in np.flatnonzero(past + counts > self._capacity)[:1]:
+        after = past + counts
+        if max(after.tolist(), default=0) > self._capacity:
+            i = after.argmax()
             raise ValueError(
                 f"{op}: {counts[i]} new tokens at position {past[i]} overflow a cache of {self._capacity}"
             )
@@ -228,4 +233,4 @@ class CacheRows:
             for row, length in zip(rows.tolist(), past.tolist(), strict=True):
                 self._shrink(row, length)
             raise
-        self._lengths[rows] = past + counts
+        self._lengths[rows] = after

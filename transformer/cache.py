@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from octavo.attention.args import Extent, Line
+from octavo.attention.args import Extent, Line, rounded_keys
 from octavo.attention.rotary import rope_table
 from octavo.attention.rows import CacheRows
 from octavo.attention.storage import Storage
@@ -17,7 +17,6 @@ from octavo.transformer.blocks import Batch, Blocks
 T = TypeVar("T")
 
 MAX_PLANS = 24
-FEWEST_KEYS = 256
 
 
 class StackCache(CacheRows):
@@ -74,16 +73,13 @@ class StackCache(CacheRows):
             )
 
     def _pack(self, rows: list[int], past: list[int], counts: list[int]) -> tuple[list[int], Extent]:
-        """The flat sequence table of a pass that appends tokens packed end to end, and an extent for it.
-
-        The extent's keys are a power of two, so that one plan serves many decode steps.
-        """
+        """The flat sequence table of a pass that appends tokens packed end to end, and an extent for it."""
         table: list[int] = []
         start = keys = 0
         for row, position, count in zip(rows, past, counts, strict=True):
             table += Line(row, start, count, position + count, count, position, position)
             start, keys = start + count, max(keys, position + count)
-        keys = min(max(1 << (keys - 1).bit_length(), FEWEST_KEYS), self._capacity)
+        keys = min(rounded_keys(keys), self._capacity)
         return table, Extent(len(rows), max(counts), max(counts), keys)
 
     def _batch(

@@ -22,24 +22,9 @@ from octavo.attention.args import (
     Extent,
 )
 from octavo.attention.cpu.access import head_at, read_rotated
-from octavo.attention.cpu.operands import (
-    BUFFER_FLOATS,
-    FEW_ROWS,
-    SCORES,
-    TALL_ROWS,
-    TILE,
-    Buffers,
-    carve_buffers,
-    keys_are_blocked,
-    list_blocks,
-    score,
-    stage_keys,
-    stage_meta,
-    stage_values,
-    values_are_rows,
-    weigh,
-)
-from octavo.attention.cpu.softmax import adjust, exponentiate, restore_keys, scale_for_values
+from octavo.attention.cpu.operands import BUFFER_FLOATS, TILE, Buffers, carve_buffers, reach_tile
+from octavo.attention.cpu.products import FEW_ROWS, SCORES, TALL_ROWS, Rows, score, weigh
+from octavo.attention.cpu.softmax import Query, adjust, exponentiate, restore_keys, scale_for_values
 from octavo.attention.cpu.state import LARGEST, SUM, VALUES, clear, finish, fold
 from octavo.core.cpu.convert import fill
 from octavo.core.cpu.count import get_num_threads
@@ -150,26 +135,21 @@ def _write(a: AttendArgs, b: Block, r: int, state: Pointer) -> None:
 
 @inline
 def _attend_rows(
-    a: AttendArgs, b: Block, base: int, q: Pointer, parts: Pointer, stride: int, scores: Pointer, buffers: Buffers,
-    keys_in_place: bool, values_in_place: bool, dtype: Const,
-) -> None:  # fmt: skip
+    a: AttendArgs,
+    b: Block,
+    base: int,
+    q: Rows,
+    parts: Pointer,
+    scores: Pointer,
+    buffers: Buffers,
+    dtype: Const,
+) -> None:
     """The states of one register tile of rows, `b`, over the tile of keys from `base`."""
-    o, dim, step = a.scoring, a.store.head_dim, a.store.v.token_stride
+    o, stride = a.scoring, q.stride
     token, member = divmod(b.first, a.group)
     top_lo, top_hi = _visible(a, b, token)
     bottom_lo, bottom_hi = _visible(a, b, (b.first + b.rows - 1) // a.group)
-    score(
-        q,
-        stride,
-        b.rows,
-        dim,
-        max(top_lo - base, 0),
-        min(bottom_hi - base, TILE),
-        scores,
-        buffers,
-        keys_in_place,
-        dtype,
-    )
+    score(q, b.rows, max(top_lo - base, 0), min(bottom_hi - base, TILE), scores, buffers, dtype)
     # Keys that all the rows see are weighed together, and the few before and after them row by row, so
     # that no row touches a value that it cannot see.
     shared_lo = min(max(bottom_lo - base, 0), TILE)
@@ -181,124 +161,64 @@ def _attend_rows(
         clear(part, stride - VALUES)
         if lo < hi:
             if dtype == I8:
-                restore_keys(row, lo, hi, buffers.meta, q + r * stride)
+                restore_keys(row, lo, hi, buffers.meta, q.at + r * stride)
             if o.softcap or address_of(o.slopes) or address_of(o.mask.data):
-                position = b.sequence[KEYS] - b.sequence[QUERIES] + token
-                adjust(
-                    row, lo, hi, o, b.index, token, b.head * a.group + member, base, position, buffers.spare
+                query = Query(
+                    b.index, token, b.head * a.group + member, b.sequence[KEYS] - b.sequence[QUERIES] + token
                 )
+                adjust(row, lo, hi, o, query, base, buffers.spare)
             exponentiate(row, lo, hi, part)
             if dtype == I8:
                 scale_for_values(row, lo, hi, buffers.meta)
             if lo < shared_lo:
-                weigh(
-                    row,
-                    1,
-                    dim,
-                    lo,
-                    min(hi, shared_lo),
-                    part + VALUES,
-                    0,
-                    buffers,
-                    step,
-                    values_in_place,
-                    dtype,
-                )
+                weigh(row, 1, lo, min(hi, shared_lo), Rows(part + VALUES, 0), buffers, dtype)
         token, member = (token + 1, 0) if member + 1 == a.group else (token, member + 1)
-    weigh(
-        scores,
-        b.rows,
-        dim,
-        shared_lo,
-        shared_hi,
-        parts + VALUES,
-        stride,
-        buffers,
-        step,
-        values_in_place,
-        dtype,
-    )
+    weigh(scores, b.rows, shared_lo, shared_hi, Rows(parts + VALUES, stride), buffers, dtype)
     if bottom_hi - base > shared_hi:
         for r in range(b.rows):
             hi = min(_visible(a, b, (b.first + r) // a.group)[1] - base, TILE)
             weigh(
-                scores + r * SCORES,
-                1,
-                dim,
-                shared_hi,
-                hi,
-                parts + (r * stride + VALUES),
-                0,
-                buffers,
-                step,
-                values_in_place,
-                dtype,
+                scores + r * SCORES, 1, shared_hi, hi, Rows(parts + (r * stride + VALUES), 0), buffers, dtype
             )
 
 
 @Kernel
 def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: Const) -> None:
-    p, call, s, stride = a, a.call, a.call.store, VALUES + a.width
+    call, stride = a.call, VALUES + a.width
     scores = cast(scratch, float32)
     parts = scores + TALL_ROWS * SCORES
     q = parts + TALL_ROWS * stride
-    states = q + (p.block_rows + TALL_ROWS) * stride
-    buffers = carve_buffers(states + p.block_rows * stride, p.width)
+    states = q + (a.block_rows + TALL_ROWS) * stride
     for task in range(first, last):
-        unit, split = divmod(task, max(p.splits, 1))
-        b = _block(p, unit)
+        unit, split = divmod(task, max(a.splits, 1))
+        b = _block(a, unit)
         if b.rows <= 0:
             continue
-        row = b.sequence[ROW] + 0
-        lo, hi = _span(call, b)
-        start, stop = lo // TILE * TILE, hi
-        if p.splits:
-            start += split * TILE
-            stop = min(start + TILE, hi)
+        few = b.rows <= IN_PLACE_ROWS and call.store.k.dtype == dtype
+        buffers = carve_buffers(call.store, few, states + a.block_rows * stride, a.width)
         if split == 0 or task == first:
             _load_queries(call, b, q, stride)
-        if not p.splits:
-            for r in range(b.rows):
-                _begin(call, b, r, states + r * stride, p.width)
-        few = b.rows <= IN_PLACE_ROWS and s.k.dtype == dtype
-        keys_in_place, values_in_place = few and keys_are_blocked(s), few and values_are_rows(s)
-        height = FEW_ROWS if few else TALL_ROWS
-        for base in range(start, stop, TILE):
-            tile_lo, tile_hi = max(lo - base, 0), min(hi - base, TILE)
-            if few:
-                list_blocks(s, row, b.head, base, tile_lo, tile_hi, hi, buffers.blocks)
-            if not keys_in_place:
-                stage_keys(s, row, b.head, base, tile_lo, tile_hi, buffers)
-            if not values_in_place:
-                stage_values(s, row, b.head, base, tile_lo, tile_hi, buffers)
-            if dtype == I8:
-                stage_meta(s, row, b.head, base, tile_lo, tile_hi, buffers)
+        lo, hi = _span(call, b)
+        start = (lo // TILE + split) * TILE
+        for r in range(0 if a.splits else b.rows):
+            _begin(call, b, r, states + r * stride, a.width)
+        for base in range(start, min(start + TILE, hi) if a.splits else hi, TILE):
+            reach_tile(call.store, b.sequence[ROW] + 0, b.head, base, lo, hi, buffers, dtype)
             r = 0
             while r < b.rows:
-                rows = Block(b.index, b.sequence, b.head, b.first + r, min(height, b.rows - r))
-                _attend_rows(
-                    call,
-                    rows,
-                    base,
-                    q + r * stride,
-                    parts,
-                    stride,
-                    scores,
-                    buffers,
-                    keys_in_place,
-                    values_in_place,
-                    dtype,
+                rows = Block(
+                    b.index, b.sequence, b.head, b.first + r, min(FEW_ROWS if few else TALL_ROWS, b.rows - r)
                 )
-                if not p.splits:
-                    for i in range(rows.rows):
-                        fold(states + (r + i) * stride, parts + i * stride, p.width)
-                else:
+                _attend_rows(call, rows, base, Rows(q + r * stride, stride), parts, scores, buffers, dtype)
+                if a.splits:
                     for i in range(0, rows.rows * stride, PANEL):
-                        store(p.parts + ((task * p.block_rows + r) * stride + i), load(parts + i, PANEL))
-                r += height
-        if not p.splits:
-            for r in range(b.rows):
-                _write(call, b, r, states + r * stride)
+                        store(a.parts + ((task * a.block_rows + r) * stride + i), load(parts + i, PANEL))
+                else:
+                    for i in range(rows.rows):
+                        fold(states + (r + i) * stride, parts + i * stride, a.width)
+                r += rows.rows
+        for r in range(0 if a.splits else b.rows):
+            _write(call, b, r, states + r * stride)
 
 
 @Kernel

@@ -1,6 +1,7 @@
 """One query's row of scores against a tile of keys, from dot products to softmax terms."""
 
 import math
+from typing import NamedTuple
 
 from numba import float32, int32
 
@@ -31,6 +32,13 @@ from octavo.core.cpu.vmath import absolute, exp, tanh
 from octavo.core.dtypes import BOOL
 
 
+class Query(NamedTuple):
+    sequence: int
+    token: int
+    head: int
+    position: int  # among the keys
+
+
 @inline
 def restore_keys(scores: Pointer, lo: int, hi: int, meta: Pointer, q: Pointer) -> None:
     """Turn dot products with int8 codes into those with the keys: scale them and add the outliers."""
@@ -49,30 +57,19 @@ def scale_for_values(terms: Pointer, lo: int, hi: int, meta: Pointer) -> None:
 
 
 @function
-def adjust(
-    scores: Pointer,
-    lo: int,
-    hi: int,
-    o: Scoring,
-    sequence: int,
-    token: int,
-    head: int,
-    base: int,
-    position: int,
-    spare: Pointer,
-) -> None:
-    """Soft cap, ALiBi and mask, for the query at `position` and a tile that starts at key `base`."""
+def adjust(scores: Pointer, lo: int, hi: int, o: Scoring, query: Query, base: int, spare: Pointer) -> None:
+    """Soft cap, ALiBi and mask, for a tile that starts at key `base`."""
     if o.softcap:
         for i in range(lo & -PANEL, hi, PANEL):
             store(scores + i, tanh(load(scores + i, PANEL) / o.softcap) * o.softcap)
     if address_of(o.slopes):
-        slope = -o.slopes[sequence * o.slopes_stride + head]
+        slope = -o.slopes[query.sequence * o.slopes_stride + query.head]
         for i in range(lo & -PANEL, hi, PANEL):
-            distance = absolute(astype(arange(PANEL) + (base + i - position), float32))
+            distance = absolute(astype(arange(PANEL) + (base + i - query.position), float32))
             store(scores + i, fma(distance, slope, load(scores + i, PANEL)))
     if address_of(o.mask.data):
         start = lo & -PANEL
-        at = head_at(o.mask, sequence, token, head) + (base + start) * o.mask.dim_stride
+        at = head_at(o.mask, query.sequence, query.token, query.head) + (base + start) * o.mask.dim_stride
         read_floats(at, o.mask.dtype, o.mask.dim_stride, hi - start, spare + start)
         for i in range(start, hi, PANEL):
             s, term = load(scores + i, PANEL), load(spare + i, PANEL)

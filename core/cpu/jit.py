@@ -103,6 +103,10 @@ def native(name: str, source: Callable[..., None]) -> int:
             compiled = numba.cfunc(types.void(*[types.int64] * source.__code__.co_argcount), **_OPTIONS)(
                 source
             )
+            if (
+                ".const.pickledata" in compiled.inspect_llvm()
+            ):  # an exception, as a range whose step may be 0 has
+                raise TypeError(f"the kernel {name} can raise, which its caller would never learn")
             symbol, library = compiled.native_name, compiled._library
             cache.write(entry, pickle.dumps((symbol, library.serialize_using_object_code())))
         libraries[name] = library

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+from llvmlite.binding import initialize_native_asmparser
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from octavo.core.cpu.pointers import I32, I64, Definition, call_llvm, convert, llvm_type, primitive
-from octavo.core.cpu.target import ARM, HAS_FMA, LANES, X86
+from octavo.core.cpu.target import ARM, AVX512, HAS_FMA, HAS_VNNI, LANES, X86
 
 Tile: TypeAlias = Any
 
@@ -168,10 +169,16 @@ def fma(a: Any, b: Any, c: Any) -> Definition:
 def dot_pairs(a: Any, b: Any, c: Any) -> Definition:
     """c + a.low * b.low + a.high * b.high, exactly, where each int32 of `a` and `b` holds two int16.
 
-    LLVM selects this pattern as vpmaddwd, or as vpdpwssd on VNNI targets.
+    LLVM selects the portable pattern as vpmaddwd. It would fuse that into vpdpwssd on VNNI targets, but
+    splits it again in an unrolled loop, so there the instruction is named.
     """
 
     def register(builder: Any, x: Any, y: Any, z: Any) -> Any:
+        if HAS_VNNI:
+            initialize_native_asmparser()
+            text, operands = ("vpdpwssd", "=v,v,v,0") if AVX512 else ("{vex} vpdpwssd", "=x,x,x,0")
+            signature = ir.FunctionType(z.type, [z.type] * 3)
+            return builder.asm(signature, f"{text} $2, $1, $0", operands, [x, y, z], side_effect=True)
         narrow, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
         product = builder.mul(*(builder.sext(builder.bitcast(v, narrow), wide) for v in (x, y)))
         low, high = (_pick(builder, product, range(i, 2 * LANES, 2)) for i in (0, 1))

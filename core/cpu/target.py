@@ -12,6 +12,7 @@ AVX512 = {"avx512f", "avx512bw", "avx512vl"} <= FEATURES
 LANES = 16 if AVX512 else 8 if "avx2" in FEATURES else 4  # float32 in one register
 REGISTERS = 32 if AVX512 or ARM else 16
 HAS_FMA = ARM or "fma" in FEATURES
+HAS_VNNI = "avx512vnni" in FEATURES if AVX512 else {"avx2", "avxvnni"} <= FEATURES
 HAS_HALF = ARM or "f16c" in FEATURES  # elsewhere LLVM calls a conversion routine that the JIT lacks
 
 # The register tile of a matrix product: accumulators fill three quarters of the registers, which leaves
@@ -24,4 +25,4 @@ def instruction_set() -> str:
     if not X86:
         return "NEON" if ARM else TRIPLE.partition("-")[0]
     base = {16: "AVX-512", 8: "AVX2", 4: "SSE2"}[LANES]
-    return base + (" VNNI" if FEATURES & {"avx512vnni", "avxvnni"} else "")
+    return base + (" VNNI" if HAS_VNNI else "")

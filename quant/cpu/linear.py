@@ -31,7 +31,7 @@ MAX_BLOCK = 128
 BLOCK_ROWS = 120  # at most; a multiple of every TILE_ROWS
 MAX_UNITS = TOTALS // ROW_UNIT - 1  # a gate's partner columns may straddle one unit more
 SHORT_ROWS = min(4, TILE_ROWS)  # a second tile height, so that fewer rows are wasted
-PIECE_BYTES = 8192  # with the next piece, half of a 32 KiB L1
+PIECE_BYTES = 16384  # half of a 32 KiB L1
 AHEAD = 1024  # bytes
 TOTALS_SIZE = (BLOCK_ROWS + 8) * TOTALS
 assert 4 * (2 * TOTALS_SIZE + 2 * TOTALS) <= SCRATCH_BYTES
@@ -73,7 +73,9 @@ def linear(
     kernel = product_exact if exact else product_fast
     return [
         Step(stage_rows[int(exact)], StageArgs(matrix(x), k, staged), m, least=1 + 8192 // (k + 1)),
-        Step(kernel[code], args, -(-m // block_rows) * units, least=1 + 512 // (m * k + 1)),
+        Step(
+            kernel[code], args, -(-m // block_rows) * units, least=1 + 512 // (m * k + 1), streams=weight.data
+        ),
     ]
 
 
@@ -101,8 +103,8 @@ def _reuse(
     """Every row tile against a piece of a panel that stays in L1; each fetches its share of the next piece."""
     x, w = a.x, a.weight
     tiles, step, across = -(-rows // TILE_ROWS), step_bytes(code), TILE_COLS // PANEL
-    chunk = max(x.k, 1) if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
-    for start in range(0, x.k, chunk):
+    chunk = x.k if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
+    for start in range(0, x.k, max(chunk, 1)):
         stop = min(start + chunk, x.k)
         piece = (stop - start) // STEP * step
         for p in range(0, panels, across):

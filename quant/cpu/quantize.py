@@ -127,7 +127,7 @@ def quantize_rows(a: QuantizeArgs, first: int, last: int, scratch: Pointer, bits
     spare, values = scratch, cast(scratch, float32) + PANEL
     row_bytes = (a.k * bits + 7) >> 3
     for row in range(first, last):
-        for start in range(0, a.k, a.group):
+        for start in range(0, a.k, max(a.group, 1)):
             stop = min(start + a.group, a.k)
             extreme = _extreme(a, row, start, stop, values)
             scale = abs(extreme) / float32(127 if bits == 8 else 7)

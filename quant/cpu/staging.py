@@ -65,7 +65,7 @@ def stage_rows(a: StageArgs, first: int, last: int, scratch: Pointer, exact: Con
             read_row(a.x, row, start, min(count, a.k - start), values)
             if not exact:
                 scales = s.scales + (row * s.blocks + start // block)
-                for i, at in enumerate(range(0, count, block)):
+                for i, at in enumerate(range(0, count, max(block, 1))):
                     scales[i] = _round_block(
                         values + at, min(block, count - at), cast(words, int16) + (start + at)
                     )
