@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import octavo as ov
+from octavo.core.device import device_named
 from tests import oracles, test_attention, test_linear
 from tests.backends import CudaBackend
 from tests.compare import DTYPES, assert_same_bits, assert_within
@@ -64,6 +65,22 @@ def test_a_torch_tensor_brings_its_stream(cuda, log, rng, monkeypatch):
     assert streams.current().ptr == 0
 
 
+def test_a_foreign_stream_leaves_the_callers_in_use(cuda):
+    gpu, streams_of = device_named("test", cuda.device), cuda.cupy.cuda
+    with streams_of.Stream():
+        mine = streams_of.Stream().use()
+        with gpu.foreign_stream(0):
+            assert streams_of.get_current_stream().ptr == 1  # the legacy default stream, by its own name
+        assert streams_of.get_current_stream() is mine
+
+
+def test_release_gives_back_pinned_memory(cuda, log):
+    gpu = device_named("test", cuda.device)
+    gpu.upload(np.zeros(12345, np.uint8))
+    gpu.release()
+    assert 12345 not in [memory.size for memory in streams.pinned.values()]
+
+
 def test_a_captured_product_sees_new_values(cuda, rng):
     w, (first, second) = (
         rng.standard_normal((20, 4200), np.float32),
@@ -101,6 +118,20 @@ def test_identical_calls_give_identical_bits(cuda, rng):
 def test_arrays_on_another_gpu_than_the_current_one(second_gpu, rng, dtype):
     test_linear.check(second_gpu, rng, 20, 34, 70, 4, 32, dtype, activation="swiglu", fused=True)
     test_attention.test_every_kernel(second_gpu, rng, dtype, 64, dtype == np.float16, None)
+
+
+@pytest.mark.parametrize(("dim", "rope_dim", "interleaved"), [(40, 12, False), (64, 64, True)])
+@pytest.mark.parametrize("tokens", [1, 45])
+def test_the_tensor_core_kernel_rotates_its_queries(cuda, rng, dim, rope_dim, interleaved, tokens):
+    q, k, v = (rng.standard_normal((1, tokens, n, dim)).astype(np.float16) for n in (3, 1, 1))
+    past = rng.standard_normal((2, 1, 30, 1, dim)).astype(np.float16)
+    cache = ov.KVCache(1, 1, dim, 80, dtype="float16", device=cuda.device)
+    cache.append(*map(cuda.put, past))
+    rope = ov.Rotary(rope_dim, interleaved=interleaved)
+    got = ov.fused_attention(*map(cuda.put, (q, k, v)), cache=cache, rope=rope, causal=True)
+    turned = oracles.rotate(q[0], 30 + np.arange(tokens), rope_dim, interleaved=interleaved)
+    want, _ = oracles.attend(turned, *map(cuda.get, cache.read(0)), causal=True)
+    assert_within(cuda.get(got)[0], want, 4e-3)
 
 
 def test_devices_do_not_mix(cuda, second_gpu):

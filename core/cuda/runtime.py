@@ -1,8 +1,9 @@
 """The CuPy seam: a GPU as a `Device`. No other module imports CuPy."""
 
+import threading
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,7 @@ INSTALL = "install Octavo's `cuda13` extra (or `cuda12`, for a CUDA 12 driver)"
 LEAST_ARCH = 75
 DEFAULT_SHARED_LIMIT = 48 * 1024
 MAX_BLOCKS = 2**31 - 1
+LEGACY_STREAM = 1  # PyTorch calls it 0, which CuPy can be set to read as the per-thread stream
 
 
 def import_cupy() -> Any:
@@ -99,6 +101,7 @@ class Cuda(Device):
             raise RuntimeError(f"{op}: {self.model} is sm_{self.arch}; Octavo needs sm_{LEAST_ARCH} or later")
         self._functions: dict[Kernel, Any] = {}
         self._staged: deque[tuple[Any, Any]] = deque()  # pinned memory, until the event after its copy
+        self._staged_lock = threading.Lock()
         self._captured: list[Sequence[Launch]] = []
 
     def current(self) -> AbstractContextManager[Any]:
@@ -113,8 +116,14 @@ class Cuda(Device):
     def from_dlpack(self, value: Any) -> Array:
         return self._cupy.from_dlpack(value)
 
-    def foreign_stream(self, handle: int) -> AbstractContextManager[Any]:
-        return self._cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+    @contextmanager
+    def foreign_stream(self, handle: int) -> Iterator[None]:
+        before, foreign = self.stream(), SimpleNamespace(__cuda_stream__=lambda: (0, handle or LEGACY_STREAM))
+        try:
+            with self._cupy.cuda.Stream.from_external(foreign):
+                yield
+        finally:
+            before.use()  # leaving a `with` forgets a stream that the caller chose with `use`
 
     def stream(self) -> Any:
         return self._cupy.cuda.get_current_stream(self.index)
@@ -140,15 +149,17 @@ class Cuda(Device):
         if not array.size:
             return
         with self.current():
-            for _ in range(len(self._staged)):
-                if not (oldest := self._staged.popleft())[0].done:
-                    self._staged.appendleft(oldest)
-                    break
+            self._drop_staged()
             pinned = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
             np.frombuffer(pinned, np.uint8, array.nbytes).view(array.dtype).reshape(array.shape)[...] = host
             stream = self.stream()
             array.data.copy_from_host_async(pinned.ptr, array.nbytes, stream)
             self._staged.append((stream.record(), pinned))
+
+    def _drop_staged(self) -> None:
+        with self._staged_lock:
+            while self._staged and self._staged[0][0].done:
+                self._staged.popleft()
 
     def download(self, array: Array) -> np.ndarray:
         self.refuse_capture("this call", "it copies to the host")
@@ -164,6 +175,8 @@ class Cuda(Device):
         with self.current():
             self._cupy.cuda.Device(self.index).synchronize()
             self._cupy.get_default_memory_pool().free_all_blocks()
+            self._drop_staged()
+            self._cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def address(self, array: Array) -> int:
         return array.data.ptr
@@ -213,7 +226,7 @@ class Cuda(Device):
 
 
 class _Launches:
-    """The first run launches each kernel. A second captures them as a graph, which every later run replays."""
+    """The first run launches each kernel. A second captures them as a graph, which later runs replay."""
 
     def __init__(self, gpu: Cuda, steps: Sequence[Launch]) -> None:
         self._gpu, self._steps, self._calls = gpu, steps, []

@@ -100,6 +100,7 @@ cupy = SimpleNamespace(
     asarray=arrays.copy_of,
     from_dlpack=lambda tensor: tensor.array,
     get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
+    get_default_pinned_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
     cuda=SimpleNamespace(
         Device=streams.Device,
         Stream=streams.Stream,

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import weakref
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,12 +11,12 @@ import numpy as np
 
 class _State(threading.local):
     def __init__(self):
-        self.device, self.streams = 0, {}
+        self.device, self.streams, self.entered = 0, {}, defaultdict(list)
 
 
 state = _State()
 pinned = weakref.WeakValueDictionary()
-_handles = itertools.count(1)
+_handles = itertools.count(3)  # 1 and 2 name the default streams
 
 
 class Device:
@@ -41,13 +42,19 @@ class Stream:
     def from_external(cls, other):
         return cls(ptr=other.__cuda_stream__()[1])
 
-    def __enter__(self):
-        self._before = current()
+    def use(self):
         state.streams[state.device] = self
         return self
 
+    def __enter__(self):
+        state.entered[state.device].append(self)
+        return self.use()
+
     def __exit__(self, *error):
-        state.streams[state.device] = self._before
+        """As in CuPy, this returns to the enclosing `with`, whatever `use` chose since."""
+        entered = state.entered[state.device]
+        entered.pop()
+        (entered[-1] if entered else Stream(ptr=0)).use()
 
     def queue(self, work):
         self._work.append(work) if self.recording else work()
