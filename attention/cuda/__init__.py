@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.attention.args import MAX_HEAD_DIM, META_WORDS, AppendArgs, AttendArgs, Extent, MergeArgs, Pool
-from octavo.core.cuda.launch import TENSOR_CORES, Kernel, Launch
+from octavo.core.cuda.launch import SHARED_LIMITS, TENSOR_CORES, Kernel, Launch
 from octavo.core.device import Workspace
 from octavo.core.dtypes import BF16, BITS, F16, I8
 from octavo.core.records import Floats
@@ -14,7 +14,7 @@ from octavo.core.records import Floats
 DIMS = (64, 128, 256)
 BAND = FMA_ROWS = 16
 SHORTEST_SPAN = 128
-RESIDENT_BLOCKS = 6  # decode blocks that a multiprocessor holds, each with a tile in flight
+MOST_RESIDENT = 8  # decode blocks that a multiprocessor has registers for, each with a tile in flight
 
 
 class AppendLaunch(NamedTuple):
@@ -102,13 +102,19 @@ def _kernel_for(gpu: Any, args: AttendArgs, rows: int) -> tuple[Kernel, int]:
     return _MMA[_Variant(dtype, dim, store.k.dtype == I8, adjusted, decode=rows <= 2 * BAND)]
 
 
+def _resident(gpu: Any, kernel: Kernel) -> int:
+    """The blocks that a multiprocessor holds. CUDA adds 1 KiB to the shared memory of each."""
+    kib = SHARED_LIMITS.get(gpu.arch, SHARED_LIMITS[86]) + 1
+    return min(1024 * kib // (kernel.shared_bytes + 1024), MOST_RESIDENT)
+
+
 def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Launch]:
     gpu: Any = workspace.device
     rows, pairs = extent.queries * args.group, extent.batch * args.store.n_kv_heads
     kernel, height = _kernel_for(gpu, args, rows)
     blocks, window = -(-rows // height), args.scoring.window
     keys = min(extent.keys, window + extent.queries) if window else extent.keys
-    wanted = gpu.multiprocessors * (RESIDENT_BLOCKS if kernel.threads == 32 else 1) // (pairs * blocks)
+    wanted = gpu.multiprocessors * (_resident(gpu, kernel) if kernel.threads == 32 else 1) // (pairs * blocks)
     span = max(1 << (keys // max(wanted, 1)).bit_length(), SHORTEST_SPAN)
     if wanted < 2 or keys <= span:
         return kernel.over(pairs * blocks, PlanArgs(args, rows, blocks, 1, 0, None), per_block=1)
