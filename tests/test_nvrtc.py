@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.nvrtc, pytest.mark.process]
 
 # KiB of shared memory for one block, from the CUDA programming guide's table of compute capabilities.
 CHIPS = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
+LOADS_IN_FLIGHT = r"(?s)(LDG\.(?:(?!BRA|LDG\.).)*){8}"  # eight, with no branch between them
 
 
 def python(*args):
@@ -42,10 +43,14 @@ def test_every_kernel_builds_within_the_chips_limits(arch):
             [r"HMMA\.16816\.F32\.BF16", r"LDG\.E\S*\.128", "LOP3"],
         ),
         ("linear_stream-256-CODE=4-DTYPE=0-TOKENS=8", ["FFMA", r"LDG\.E\S*\.128"]),
-        ("linear_tiled-128-CODE=4-DTYPE=1-TOKENS=112", [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDS\.128"]),
+        (
+            "linear_tiled-128-CODE=4-DTYPE=1-TOKENS=112",
+            [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDS\.128", LOADS_IN_FLIGHT],
+        ),
+        ("norm_rows-512", [LOADS_IN_FLIGHT]),
         (
             "attend_mma-128-DTYPE=1-DIM=128-INT8=0-ADJUSTED=0",
-            [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDSM\.16\.MT88\.4"],
+            [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDSM\.16\.MT88\.4", LOADS_IN_FLIGHT],
         ),
         (
             "attend_mma-32-DTYPE=2-DIM=128-INT8=1-ADJUSTED=0",

@@ -86,14 +86,18 @@ DEVICE u8* head_at(const Heads& x, int sequence, int token, int head) {
   return x.data + sequence * x.batch_stride + token * x.token_stride + head * x.head_stride;
 }
 
-// Channel d of the head at `at`, rotated.
-DEVICE float rotated(const Heads& x, const u8* at, int d, const Rope& rope, int position) {
-  float value = load_float(at + d * x.dim_stride, x.dtype);
-  if (d >= rope.dim) return value;
+// `value` is channel d, below rope.dim, of the head at `at`.
+DEVICE float rotate(float value, const Heads& x, const u8* at, int d, const Rope& rope, int position) {
   int half = rope.half;
   bool leads = d / half % 2 == 0;
   float partner = load_float(at + (leads ? d + half : d - half) * x.dim_stride, x.dtype);
   const float* cos = rope.table + (i64)(position < 0 ? -position : position) * 2 * rope.dim;
   float turn = partner * cos[rope.dim + d];
   return value * cos[d] + (leads != (position < 0) ? -turn : turn);
+}
+
+// Channel d of the head at `at`, rotated.
+DEVICE float rotated(const Heads& x, const u8* at, int d, const Rope& rope, int position) {
+  float value = load_float(at + d * x.dim_stride, x.dtype);
+  return d < rope.dim ? rotate(value, x, at, d, rope, position) : value;
 }

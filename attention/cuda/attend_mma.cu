@@ -51,6 +51,32 @@ DEVICE void fetch(const Store& s, uint4 (&tile)[KEYS][CHUNKS + 1], const u8* con
   commit_copies();
 }
 
+// A warp's rows, a few at a time. Indices are clamped, since a branch would make each load wait for the last.
+template <bool ROTARY>
+DEVICE void load_queries(const AttendArgs& a, const Block& b, Shared& shared, int first_row, int lane) {
+  constexpr int AT_ONCE = (ROTARY ? 512 : 1024) / DIM, CHANNELS = DIM / 32;
+  Heads x = a.q;
+  x.dtype = DTYPE;  // as it already is, but now the compiler knows
+  int head_dim = a.store.head_dim;
+  ROLLED for (int row = first_row; row < first_row + 16 * BANDS; row += AT_ONCE) {
+    float values[AT_ONCE][CHANNELS] = {};
+    if (row < b.rows) UNROLL for (int r = 0; r < AT_ONCE; ++r) {
+      Query q = query_in(a, b, lesser(row + r, b.rows - 1));
+      const u8* at = head_at(x, b.index, b.line.start + q.token, q.head);
+      UNROLL for (int i = 0, d = lane; i < CHANNELS; ++i, d += 32) {
+        float value = load_float(at + lesser(d, head_dim - 1) * x.dim_stride, DTYPE);
+        if constexpr (ROTARY) {
+          float turned = rotate(value, x, at, lesser(d, (int)a.rope.dim - 1), a.rope, b.line.q_position + q.token);
+          value = choose(d < a.rope.dim, turned, value);
+        }
+        values[r][i] = choose(d < head_dim, value, 0.f);
+      }
+    }
+    UNROLL for (int r = 0; r < AT_ONCE; ++r)
+      UNROLL for (int i = 0; i < CHANNELS; ++i) shared.q[row + r][q_column(lane + 32 * i)] = narrow(values[r][i], DTYPE);
+  }
+}
+
 DEVICE void score(Scores& scores, const Shared& shared, int first_row, int lane) {
   UNROLL for (int d = 0; d < DIM; d += 16) {
     unsigned q[BANDS][4];
@@ -143,8 +169,8 @@ KERNEL __launch_bounds__(THREADS) attend_mma(const PlanArgs p) {
   locate_tile(a.store, b, start, parity, shared);
   __syncthreads();
   if (start < b.keys.hi) fetch(a.store, shared.k, shared.sources[parity][0]);
-  _Pragma("unroll 4") for (int i = threadIdx.x; i < ROWS * DIM; i += THREADS)
-    shared.q[i / DIM][q_column(i % DIM)] = narrow(query_value(a, b, i / DIM, i % DIM), DTYPE);
+  if (a.rope.dim) load_queries<true>(a, b, shared, first_row, lane);
+  else load_queries<false>(a, b, shared, first_row, lane);
 
   Softmax states[BANDS][2];
   Outputs outputs = {};

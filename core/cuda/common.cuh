@@ -36,6 +36,12 @@ DEVICE T lesser(T a, T b) { return b < a ? b : a; }
 template <typename T>
 DEVICE T greater(T a, T b) { return b > a ? b : a; }
 
+// A choice that the compiler does not turn into a branch around the loads that feed it.
+DEVICE float choose(bool first, float a, float b) {
+  unsigned mask = -(unsigned)first;
+  return __uint_as_float(mask_or(__float_as_uint(a), mask, __float_as_uint(b) & ~mask));
+}
+
 DEVICE i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 
 DEVICE int item_size(int dtype) { return dtype == F32 ? 4 : dtype == F64 ? 8 : dtype <= BF16 ? 2 : 1; }
@@ -64,13 +70,21 @@ DEVICE void store_float(u8* at, int dtype, float value) {
   else *(signed char*)at = (signed char)(int)value;
 }
 
-DEVICE float load(const Matrix& m, i64 row, i64 col) {
-  return load_float(m.data + row * m.row_stride + col * m.col_stride, m.dtype);
+DEVICE u8* element_at(const Matrix& m, i64 row, i64 col) { return m.data + row * m.row_stride + col * m.col_stride; }
+
+DEVICE float load(const Matrix& m, i64 row, i64 col) { return load_float(element_at(m, row, col), m.dtype); }
+
+// N elements, the i-th at `address(i)`. The dtype is decided once, so that all the loads are in flight together.
+template <int N, typename Address>
+DEVICE void load_floats(float (&values)[N], int dtype, Address address) {
+  auto as = [&](int known) { UNROLL for (int i = 0; i < N; ++i) values[i] = load_float(address(i), known); };
+  if (dtype == F32) as(F32);
+  else if (dtype == F16) as(F16);
+  else if (dtype == BF16) as(BF16);
+  else as(F64);
 }
 
-DEVICE void store(const Matrix& m, i64 row, i64 col, float value) {
-  store_float(m.data + row * m.row_stride + col * m.col_stride, m.dtype, value);
-}
+DEVICE void store(const Matrix& m, i64 row, i64 col, float value) { store_float(element_at(m, row, col), m.dtype, value); }
 
 // |x| as an integer, which orders as the floats do and ranks NaN above infinity.
 DEVICE int magnitude_bits(float x) { return __float_as_uint(x) & 0x7FFFFFFFu; }

@@ -69,6 +69,32 @@ DEVICE void accumulate(float (&totals)[WARP_PANELS][OCTETS][4], const Stage& sta
   }
 }
 
+// A thread owns a column. It reads residuals a run at a time: after a store, a load could not start early.
+DEVICE void write_sums(const ProductArgs& a, const float* sums, int split, i64 first_token, int column_block) {
+  constexpr int RUN = 8;
+  const Epilogue& e = a.epilogue;
+  bool paired = pairs_columns(a);
+  int step = paired ? 2 : 1, width = THREADS / step, tokens = lesser(a.m - first_token, (i64)TOKENS);
+  i64 col = (i64)column_block * width + threadIdx.x % width;
+  const float* mine = sums + threadIdx.x % width;
+  if (a.sums) {
+    for (int i = 0; i < tokens; ++i) emit(a, split, first_token + i, col, mine[i * SUMS_STRIDE], 0.f);
+    return;
+  }
+  if (col >= e.width) return;
+  const Column column(e, col);
+  ROLLED for (int first = threadIdx.x / width; first < tokens; first += RUN * step) {
+    auto token = [&](int i) { return lesser(first + i * step, tokens - 1); };
+    float residuals[RUN] = {};
+    if (e.residual.data)
+      load_floats(residuals, e.residual.dtype, [&](int i) { return element_at(e.residual, first_token + token(i), col); });
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      const float* row = mine + token(i) * SUMS_STRIDE;
+      if (first + i * step < tokens) column.finish(first_token + token(i), row[0], paired ? row[width] : 0.f, residuals[i]);
+    }
+  }
+}
+
 KERNEL __launch_bounds__(THREADS) linear_tiled(const ProductArgs a) {
   Stage* stages = (Stage*)shared_memory();
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -111,10 +137,5 @@ KERNEL __launch_bounds__(THREADS) linear_tiled(const ProductArgs a) {
       UNROLL for (int c = 0; c < 4; ++c)
         sums[(token + 8 * i + lane % 4 * 2 + c % 2) * SUMS_STRIDE + (slot + p) * PANEL + lane / 4 + c / 2 * 8] = totals[p][i][c];
   __syncthreads();
-  bool paired = pairs_columns(a);
-  int width = paired ? THREADS / 2 : THREADS, col = threadIdx.x % width, tokens = lesser(a.m - first_token, (i64)TOKENS);
-  for (int i = threadIdx.x / width; i < tokens; i += THREADS / width) {
-    const float* mine = sums + i * SUMS_STRIDE + col;
-    emit(a, split, first_token + i, (i64)column_block * width + col, mine[0], paired ? mine[width] : 0.f);
-  }
+  write_sums(a, sums, split, first_token, column_block);
 }

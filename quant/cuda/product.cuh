@@ -26,15 +26,27 @@ DEVICE float activate(float x, int activation) {
   return __fdividef(x, 1.f + expf(-z));
 }
 
-DEVICE void finish(const Epilogue& e, i64 token, i64 col, float sum, float up) {
-  bool gated = e.activation >= SWIGLU;
-  if (e.bias.data) {
-    sum += load(e.bias, 0, col);
-    if (gated) up += load(e.bias, 0, e.width + col);
+// The epilogue of one column of the output.
+struct Column {
+  const Epilogue& e;
+  i64 col;
+  float bias = -0.f, up_bias = -0.f;  // adding -0 changes no bits
+
+  __device__ __forceinline__ Column(const Epilogue& e, i64 col) : e(e), col(col) {
+    if (!e.bias.data) return;
+    bias = load(e.bias, 0, col);
+    if (e.activation >= SWIGLU) up_bias = load(e.bias, 0, e.width + col);
   }
-  float y = activate(sum, e.activation);
-  if (gated) y *= up;
-  store(e.out, token, col, e.residual.data ? fmaf(load(e.residual, token, col), e.residual_scale, y) : y);
+
+  __device__ __forceinline__ void finish(i64 token, float sum, float up, float residual) const {
+    float y = activate(sum + bias, e.activation);
+    if (e.activation >= SWIGLU) y *= up + up_bias;
+    store(e.out, token, col, e.residual.data ? fmaf(residual, e.residual_scale, y) : y);
+  }
+};
+
+DEVICE void finish(const Epilogue& e, i64 token, i64 col, float sum, float up) {
+  Column(e, col).finish(token, sum, up, e.residual.data ? load(e.residual, token, col) : 0.f);
 }
 
 // Whether a block owns gate columns together with their partners.
