@@ -9,8 +9,7 @@ KERNEL __launch_bounds__(THREADS) argmax(const ArgmaxArgs a) {
     float value = x[i] == x[i] ? x[i] : INFINITE;
     if (value > peak) peak = value, index = i;
   }
-  auto larger = [](auto p, auto q) { return greater(p, q); };
-  float best = across_warps(lanes_max(peak), larger);
-  index = -across_warps(lanes_max(peak == best ? -index : -(int)a.width), larger);
+  float best = across_warps(lanes_max(peak), greater<float>);
+  index = -across_warps(lanes_max(peak == best ? -index : -(int)a.width), greater<int>);
   if (threadIdx.x == 0) a.out[blockIdx.x] = fabsf(best) < INFINITE ? index : -1;
 }
