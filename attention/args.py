@@ -1,6 +1,6 @@
 """The argument records that both back ends share. `cuda/args.cuh` mirrors them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,9 +29,7 @@ ROW, START, QUERIES, KEYS, NEW, Q_POSITION, K_POSITION = range(FIELDS := len(Lin
 K_SCALE, OUTLIERS, V_SCALE, META_WORDS = 0, 1, 3, 4
 
 
-def sequence_table(
-    row: object, queries: object, keys: np.ndarray, new: object, position: object
-) -> np.ndarray:
+def sequence_table(row: Any, queries: Any, keys: np.ndarray, new: Any, position: Any) -> np.ndarray:
     table = np.zeros((len(keys), FIELDS), np.int32)
     table[:, ROW], table[:, QUERIES], table[:, KEYS], table[:, NEW] = row, queries, keys, new
     table[:, Q_POSITION] = table[:, K_POSITION] = position

@@ -72,7 +72,7 @@ class KVCache(CacheRows):
         self._append("KVCache.append", [(k, v)], rows, lengths)
 
     def read(self, row: int) -> tuple[Any, Any]:
-        """Copies of a row's keys and values, each (length, n_kv_heads, head_dim). int8 comes back as float32."""
+        """Copies of a row's keys and values, each (length, n_kv_heads, head_dim); int8 as float32."""
         return self._read("KVCache.read", 0, row)
 
     def __repr__(self) -> str:

@@ -94,7 +94,7 @@ def fused_attention(
                 raise ValueError(f"{op}: kv_lengths is for calls without a cache; truncate the cache instead")
             if given not in (0, tokens) and (q_lengths is not None or rope is not None):
                 raise ValueError(
-                    f"{op}: with q_lengths or rope, q and k must have as many tokens; got {tokens} and {given}"
+                    f"{op}: q_lengths and rope need as many new keys as queries; got {given} and {tokens}"
                 )
             rows = cache._select(op, rows, batch, distinct=given > 0)
             new = queries if given == tokens else np.full(batch, given)

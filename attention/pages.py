@@ -15,7 +15,7 @@ class PageCopy(NamedTuple):
 
 
 class PagePool:
-    """Pages that we hand out. They are counted, so rows can share a prefix and copy a page only to write it."""
+    """Pages that we hand out. They are counted, so rows share a prefix and copy a page only to write it."""
 
     def __init__(self, rows: int, capacity: int, page_size: int, n_pages: int) -> None:
         self.page_size, self.n_pages = page_size, n_pages
@@ -40,7 +40,7 @@ class PagePool:
             fresh += [row] * (-(-(length + count) // self.page_size) - self._held[row])
         if len(shared) + len(fresh) > self.free:
             raise ValueError(
-                f"{op}: the page pool is exhausted: the new tokens need {len(shared) + len(fresh)} more pages "
+                f"{op}: the page pool is exhausted: this needs {len(shared) + len(fresh)} more pages "
                 f"and {self.free} of {self.n_pages} are free"
             )
         copies = []
@@ -77,7 +77,7 @@ class PagePool:
 
 
 class CallerPages:
-    """The caller's block table. It is read afresh by every call, so the caller may fill it in as rows grow."""
+    """The caller's block table. It is read by every call, so the caller may fill it in as rows grow."""
 
     free = None
 

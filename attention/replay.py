@@ -16,7 +16,7 @@ _PLAIN = (type(None), bool, int, float)
 
 
 def replay_key(q: Any, k: Any, v: Any, cache: Any, rope: Any, *scalars: Any) -> Any:
-    """All that validation and planning depend on, but for the lengths; None if the call cannot be replayed."""
+    """All that checks and planning depend on, but for the lengths; None if the call cannot be replayed."""
     if type(cache) is not KVCache or cache._home is not CPU or not cache._layers[0].padded:
         return None
     if type(q) is not np.ndarray or q.ndim != 4 or not q.size or q.shape[1] > MAX_TOKENS:

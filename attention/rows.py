@@ -72,6 +72,7 @@ class CacheRows:
             layers = [Storage.allocate(home, count, slots, *shape, dtype) for shape in shapes]
             pages = None if page_size is None else PagePool(batch, capacity, slots, count)
             self._adopt(home, layers, np.zeros(batch, np.int64), capacity, pages)
+            home.synchronize()  # appends may come on other streams
 
     def _adopt(
         self,
@@ -111,7 +112,7 @@ class CacheRows:
         return None if self._pages is None else self._pages.free
 
     def truncate(self, lengths: Any) -> None:
-        """Keep the first `lengths` tokens (an int, or one a row). It is then as if the rest had never come."""
+        """Keep the first `lengths` tokens (an int, or one a row). It is as if the rest had never come."""
         wanted = per_row("truncate", "lengths", lengths, len(self._lengths))
         for row in np.flatnonzero(wanted > self._lengths)[:1]:
             raise ValueError(

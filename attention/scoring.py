@@ -30,7 +30,8 @@ def with_head_terms(
         slopes = call.floats("alibi_slopes", alibi_slopes)
         if slopes.shape not in ((n_heads,), (batch, n_heads)):
             raise ValueError(
-                f"{call.op}: alibi_slopes must have shape {(n_heads,)} or {(batch, n_heads)}; got {slopes.shape}"
+                f"{call.op}: alibi_slopes must have shape {(n_heads,)} or {(batch, n_heads)}; "
+                f"got {slopes.shape}"
             )
         scoring = scoring._replace(slopes=_float32(slopes), slopes_stride=n_heads * (slopes.ndim - 1))
     if sinks is not None:

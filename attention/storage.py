@@ -34,21 +34,21 @@ class Storage:
     def allocate(
         cls, device: Device, pages: int, slots: int, heads: int, dim: int, dtype: DType
     ) -> "Storage":
-        """A head's tokens are contiguous. On the CPU, keys are transposed within blocks where the pages
+        """A head's pages are contiguous. On the CPU, keys are transposed within blocks where the pages
         allow it, so that one vector holds a channel of 16 keys and a score needs no horizontal sum.
         """
 
         def rows() -> Array:
-            array = device.zeros((pages, heads, slots, -(-dim // 16) * 16), dtype)
-            return array.transpose(0, 2, 1, 3)[..., :dim]
+            array = device.lasting((heads, pages, slots, -(-dim // 16) * 16), dtype)
+            return array.transpose(1, 2, 0, 3)[..., :dim]
 
         if device.kind == "cpu" and slots % BLOCK == 0:
-            k = device.zeros((pages, heads, slots // BLOCK, dim, BLOCK), dtype).transpose(0, 2, 4, 1, 3)
+            k = device.lasting((heads, pages, slots // BLOCK, dim, BLOCK), dtype).transpose(1, 2, 4, 0, 3)
         else:
             k = rows()
         meta = None
         if dtype == INT8:
-            meta = device.zeros((pages, heads, META_WORDS, slots), np.float32).transpose(0, 3, 1, 2)
+            meta = device.lasting((pages, heads, META_WORDS, slots), np.float32).transpose(0, 3, 1, 2)
         return cls(k, rows(), meta, padded=True)
 
     @property
@@ -57,10 +57,9 @@ class Storage:
 
     def store(self, pages: Array | None = None) -> Store:
         slots = self.k.shape[1] * (BLOCK if self.k.ndim == 5 else 1)
+        heads, dim = self.k.shape[-2:]
         stride = 0 if pages is None else pages.shape[1]
-        return Store(
-            _pool(self.k), _pool(self.v), self.meta, pages, stride, slots, *self.k.shape[-2:], self.padded
-        )
+        return Store(_pool(self.k), _pool(self.v), self.meta, pages, stride, slots, heads, dim, self.padded)
 
     def copy_page(self, source: int, target: int, slots: int) -> None:
         for array in self.arrays:

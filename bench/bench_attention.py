@@ -25,12 +25,14 @@ def heads_first(x, dtype):
     return torch.from_numpy(x).transpose(1, 2).to(dtype).contiguous()
 
 
-def decoder(q, k, v, cache_options=(), **options):
+def decoder(q, k, v, cache_options=(), scattered=False, **options):
     """Calls over enough caches that none stays in the CPU's, and their number."""
     keys = k.shape[1]
     count = max(ceiling.BYTES // (min(keys, 8 * options.get("window", keys)) * KV_HEADS * DIM * 4), 2)
     caches = [ov.KVCache(1, KV_HEADS, DIM, keys, **dict(cache_options)) for _ in range(count)]
     for cache in caches:
+        if scattered:  # as a pool is after many requests
+            np.random.default_rng(0).shuffle(cache._pages._free)
         cache.append(k, v)
     return lambda: [ov.fused_attention(q, cache=cache, **options) for cache in caches], count
 
@@ -70,6 +72,7 @@ def bench_prefill(race, rng, tokens):
     ("row", "keys", "cache_options", "options"),
     [
         ("pages of 16, 4096 keys", 4096, {"page_size": 16}, {}),
+        ("pages of 16 in random order, 4096 keys", 4096, {"page_size": 16}, {"scattered": True}),
         ("int8 cache, 8192 keys", 8192, {"dtype": "int8"}, {}),
         (
             "softcap, ALiBi, mask and sinks, 4096 keys",

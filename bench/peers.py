@@ -49,9 +49,15 @@ def synthetic_llama(folder, width, layers, heads, kv_heads, inner, vocab=128256)
         index |= dict.fromkeys(tensors, f"{i}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     config = transformers.LlamaConfig(
-        vocab_size=vocab, hidden_size=width, intermediate_size=inner, num_hidden_layers=layers, num_attention_heads=heads,
-        num_key_value_heads=kv_heads, max_position_embeddings=CONTEXT, tie_word_embeddings=True,
-    )  # fmt: skip
+        vocab_size=vocab,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        max_position_embeddings=CONTEXT,
+        tie_word_embeddings=True,
+    )
     config.save_pretrained(folder)
     return folder
 

@@ -15,24 +15,52 @@ from bench.conftest import CEILING, OURS
 
 # table -> (heading, what its figures are)
 TABLES = {
-    "decode": ("Whole models: decode", "Greedy tokens/s. llama.cpp runs Q8_0, CTranslate2 int8 and transformers float32. The ceiling is the read bandwidth over the size of Octavo's int8 weights."),
+    "decode": (
+        "Whole models: decode",
+        "Greedy tokens/s. llama.cpp runs Q8_0, CTranslate2 int8 and transformers float32. The ceiling is "
+        "the read bandwidth over the size of Octavo's int8 weights.",
+    ),
     "prefill": ("Whole models: prefill", "Prompt tokens/s."),
-    "accuracy": ("Whole models: accuracy", "Mean KL from transformers in float32, over 512 tokens of `tests/data/reference.txt`. Lower is better."),
-    "one row": ("`linear`, one row", "Billions of weights a second, out of cache; for int8 codes that is GB/s. Octavo has groups of 64 unless marked. Each ceiling is the read bandwidth, less the share that goes to scales."),
+    "accuracy": (
+        "Whole models: accuracy",
+        "Mean KL from transformers in float32, over 512 tokens of `tests/data/reference.txt`. Lower is "
+        "better.",
+    ),
+    "one row": (
+        "`linear`, one row",
+        "Billions of weights a second, out of cache; for int8 codes that is GB/s. Octavo has groups of 64 "
+        "unless marked. Each ceiling is the read bandwidth, less the share that goes to scales.",
+    ),
     "batches": ("`linear`, small batches", "GFLOP/s, weights out of cache."),
     "many rows": ("`linear`, large batches", "GFLOP/s of the whole public call."),
-    "int4": ("`linear`, int4", "Billions of weights a second, out of cache, in groups of 64. The int8 column is Octavo's."),
-    "decode attention": ("Decode attention", "Calls/s for 32 query and 8 key heads of 128, on a float16 cache that is out of the CPU's. PyTorch is at the best of float32, bfloat16 and float16, with and without the grouped heads folded into the query axis."),
+    "int4": (
+        "`linear`, int4",
+        "Billions of weights a second, out of cache, in groups of 64. The int8 column is Octavo's.",
+    ),
+    "decode attention": (
+        "Decode attention",
+        "Calls/s for 32 query and 8 key heads of 128, on a float16 cache that is out of the CPU's. PyTorch "
+        "is at the best of float32, bfloat16 and float16, with and without the grouped heads folded into "
+        "the query axis.",
+    ),
     "prefill attention": ("Causal prefill attention", "GFLOP/s for the same heads, in float32."),
     "options": ("Attention options", "Decode calls/s, beside the plain call on a contiguous float16 cache."),
     "serving": ("Serving", "Tokens/s in all. The queued requests run on SmolLM2-135M."),
-    "quantize": ("Quantize and permute", "Millions of weights a second, for 4096 x 4096 float16 with a scale per row. Paddle's `weight_quantize` uses one thread, and does not search int4 scales."),
+    "quantize": (
+        "Quantize and permute",
+        "Millions of weights a second, for 4096 x 4096 float16 with a scale per row. Paddle's "
+        "`weight_quantize` uses one thread, and does not search int4 scales.",
+    ),
     "overhead": ("A tiny call from Python", "Thousands of calls a second."),
-    "alternating": ("Alternating with NumPy", "Pairs of a `linear` and a NumPy product a second, at the default thread count and at the best lower one."),
+    "alternating": (
+        "Alternating with NumPy",
+        "Pairs of a `linear` and a NumPy product a second, at the default thread count and at the best "
+        "lower one.",
+    ),
     "start": ("Starting up", "Seconds."),
     "memory": ("Peak memory", "MB."),
     "gpu": ("GPU", "Calls/s in float16. The ceiling is the bandwidth of a device-to-device copy."),
-}  # fmt: skip
+}
 LOWER_IS_BETTER = ("accuracy", "start", "memory")
 PACKAGES = (
     "numba",
@@ -126,10 +154,11 @@ def introduction(results):
         "# Benchmarks\n\n"
         f"`make bench` writes this page. These figures are from {ov.get_num_threads()} threads of an {cpu} "
         f"({instruction_set()}), with {', '.join(map(installed, PACKAGES))}.\n\n"
-        "Contenders are checked, then take turns on the same threads for several rounds, and each peer is shown at "
-        "its best setting. A figure is a median, and ± is half the interquartile range. In brackets is the median, "
-        "over the rounds, of Octavo's figure divided by that column's. On a shared machine, trust the ratios more "
-        "than the figures. [Performance](performance.md) sets them against the targets.\n\n"
+        "Contenders are checked, then take turns on the same threads for several rounds, and each peer is "
+        "shown at its best setting. A figure is a median, and ± is half the interquartile range. In "
+        "brackets is the median, over the rounds, of Octavo's figure divided by that column's. On a shared "
+        "machine, trust the ratios more than the figures. [Performance](performance.md) sets them against "
+        "the targets.\n\n"
         "![Speed by batch size, and speed against accuracy](benchmarks.png)\n"
     )
 

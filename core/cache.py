@@ -20,7 +20,8 @@ DIGEST_BYTES = 32
 
 def folder_path(folder: str) -> Path:
     spec = find_spec(f"octavo.{folder}")
-    assert spec is not None and spec.origin is not None
+    assert spec is not None
+    assert spec.origin is not None
     return Path(spec.origin).parent
 
 
@@ -94,7 +95,7 @@ def announce(entry: str) -> None:
     """Record that `entry` is about to be compiled, and explain the first such pause."""
     if not compiled:
         logging.getLogger("octavo").warning(
-            "octavo: compiling kernels for this machine, which can take a minute; later runs load them from %s",
+            "octavo: compiling kernels for this machine, which can take a minute; they are kept in %s",
             directories()[-1],
         )
     compiled.append(entry)

@@ -32,6 +32,10 @@ class Device(ABC):
     @abstractmethod
     def zeros(self, shape: Shape, dtype: Any) -> Array: ...
 
+    def lasting(self, shape: Shape, dtype: Any) -> Array:
+        """Zeros for a weight or a cache, which will be streamed many times."""
+        return self.zeros(shape, dtype)
+
     @abstractmethod
     def upload(self, host: np.ndarray) -> Array:
         """`host` on this device, contiguous. On the CPU that may be `host` itself."""

@@ -27,6 +27,5 @@ def report(architectures: list[str]) -> None:
         width = max(len(kernel.label) for kernel in built)
         print(f"{name:{width}}  registers  shared bytes  spilled bytes")
         for kernel, binary in built.items():
-            print(
-                f"{kernel.label:{width}}  {binary.registers:9}  {kernel.shared_bytes:12}  {binary.spilled_bytes:13}"
-            )
+            usage = f"{binary.registers:9}  {kernel.shared_bytes:12}  {binary.spilled_bytes:13}"
+            print(f"{kernel.label:{width}}  {usage}")

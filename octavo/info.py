@@ -16,8 +16,9 @@ def show_config() -> None:
     from octavo.core.cpu import target
     from octavo.core.cuda.runtime import describe
 
+    versions = f"Python {platform.python_version()}, NumPy {np.__version__}, Numba {numba.__version__}"
     lines = {
-        "octavo": f"{__version__} (Python {platform.python_version()}, NumPy {np.__version__}, Numba {numba.__version__})",
+        "octavo": f"{__version__} ({versions})",
         "cpu": f"{target.instruction_set()} ({target.CPU_NAME})",
         "threads": get_num_threads(),
         "cuda": describe(),

@@ -54,13 +54,13 @@ class PermuteArgs(NamedTuple):
 
 
 class DecodeArgs(NamedTuple):
-    """out[i] = weight[ids[i]], or with `add`, out[i] += weight[ids[i]]. Without ids, row i; a negative id is zeros."""
+    """out[i] = weight[ids[i]], or += with `add`. Without ids it is row i; a negative id gives zeros."""
 
     weight: Packed
     at: Addressing
     ids: Ints
     out: Matrix
-    count: int
+    rows: int
     scaled: int  # 0 writes the bare codes
     add: int
 

@@ -78,7 +78,7 @@ def dequantize(qw: QuantizedWeight) -> Any:
 
 
 def embedding(ids: Any, qw: QuantizedWeight) -> Any:
-    """`dequantize(qw)[ids]`, decoding only those rows. `ids` is an int, a list, or an array on qw's device."""
+    """`dequantize(qw)[ids]`, decoding only those rows. `ids` is an int, a list or an array."""
     op = "embedding"
     n, k = checks.instance(op, "qw", qw, QuantizedWeight).shape
     with Call(op) as call:

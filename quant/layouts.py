@@ -109,7 +109,7 @@ def addressing(device: Device, layout: str, n: int, k: int, bits: int) -> Addres
 def pack_scales(device: Device, scales: Array) -> Array:
     """(n, groups) to float32 (panel, group, row): the scales of one step of a product are one vector."""
     n, groups = scales.shape
-    packed = device.zeros((round_up(n, ROW_UNIT) // PANEL, groups, PANEL), np.float32)
+    packed = device.lasting((round_up(n, ROW_UNIT) // PANEL, groups, PANEL), np.float32)
     by_row = packed.transpose(0, 2, 1)
     whole = n // PANEL
     by_row[:whole] = scales[: whole * PANEL].reshape(whole, PANEL, groups)

@@ -76,7 +76,8 @@ class Weight:
         if layout == self._layout:
             return self
         home, bits = self._home, BITS[self._code]
-        data = home.zeros((layouts.round_up(layouts.storage_bytes(layout, *self._shape, bits), 4),), np.uint8)
+        allocate = home.lasting if layout == home.kind else home.zeros
+        data = allocate((layouts.round_up(layouts.storage_bytes(layout, *self._shape, bits), 4),), np.uint8)
         args = PermuteArgs(
             self._data, self._addressing(self._layout), data, self._addressing(layout), *self._shape
         )

@@ -58,7 +58,7 @@ def rotate(x, positions, dim, theta=10000.0, interleaved=False):
 def attend(
     q, k, v, *, causal=False, scale=None, window=None, softcap=None, mask=None, slopes=None, sinks=None
 ):
-    """One sequence: q is (queries, heads, dim), and mask (heads, queries, keys). Returns the output and LSE."""
+    """One sequence: q is (queries, heads, dim), and mask (heads, queries, keys)."""
     q, k, v = f64(q), f64(k), f64(v)
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * (q.shape[2] ** -0.5 if scale is None else scale)

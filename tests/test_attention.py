@@ -109,14 +109,20 @@ def test_random_combinations_on_the_callers_keys(backend, data):
     for row in range(batch):
         k[row, kv_lengths[row] :] = v[row, kv_lengths[row] :] = q[row, q_lengths[row] :] = np.nan
     layout = draw((0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 2, 1))  # each is its own inverse
-    got, lse = map(backend.get, ov.fused_attention(
-        *(backend.put(x.transpose(layout)).transpose(layout) for x in (q, k, v)),
-        q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        rope=ov.Rotary(rope_dim, interleaved=interleaved) if rope_dim else None,
-        return_lse=True,
-        **{name: backend.put(value) if isinstance(value, np.ndarray) else value for name, value in options.items()},
-    ))  # fmt: skip
+    got, lse = map(
+        backend.get,
+        ov.fused_attention(
+            *(backend.put(x.transpose(layout)).transpose(layout) for x in (q, k, v)),
+            q_lengths=q_lengths,
+            kv_lengths=kv_lengths,
+            rope=ov.Rotary(rope_dim, interleaved=interleaved) if rope_dim else None,
+            return_lse=True,
+            **{
+                name: backend.put(value) if isinstance(value, np.ndarray) else value
+                for name, value in options.items()
+            },
+        ),
+    )
     assert got.dtype == dtype
     for row, (n, length) in enumerate(zip(q_lengths, kv_lengths, strict=True)):
         row_q, row_k = q[row, :n], k[row, :length]

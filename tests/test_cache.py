@@ -179,7 +179,7 @@ def test_offsets_beyond_32_bits(backend, rng, dtype):
     assert_same_bits(*(backend.get(ov.fused_attention(q, k, v, cache=cache)) for cache in (big, small)))
     codes = big._layers[0].v
     assert backend.get(codes[32999, :2]).any()
-    for page in (0, 32999 - 2**31 // (64 * 8 * 128), 32998):
+    for page in (0, 231, 32998):
         assert not backend.get(codes[page]).any()
 
 

@@ -13,6 +13,7 @@ from tests import oracles, test_attention, test_linear
 from tests.backends import CudaBackend
 from tests.compare import DTYPES, assert_same_bits, assert_within
 from tests.emulator import arrays, streams
+from tests.models import tiny
 
 pytestmark = pytest.mark.cuda
 
@@ -150,8 +151,8 @@ def test_devices_do_not_mix(cuda, second_gpu):
     assert_within(second_gpu.get(second_gpu.put(x) @ qw.to("cuda:1").T), [[8]], 1e-5)
 
 
-def test_a_decode_step_is_one_graph_and_allocates_nothing(cuda, log, tiny_llama):
-    tokens = ov.load_model(tiny_llama, device=cuda.device).stream([1, 2, 3], 8, stop_at_eos=False)
+def test_a_decode_step_is_one_graph_and_allocates_nothing(cuda, log):
+    tokens = ov.load_model(tiny(), device=cuda.device).stream([1, 2, 3], 8, stop_at_eos=False)
     for _ in range(3):  # the prompt, a step that launches each kernel, and one that captures them
         next(tokens)
     log.clear()
@@ -167,10 +168,10 @@ def test_a_decode_step_is_one_graph_and_allocates_nothing(cuda, log, tiny_llama)
 @pytest.mark.parametrize(
     ("options", "bound"), [({}, 1e-2), ({"precision": "exact", "kv_dtype": "float32"}, 1e-5)]
 )
-def test_a_tiny_llama_gives_the_cpus_logits(cuda, tiny_llama, options, bound):
+def test_a_tiny_llama_gives_the_cpus_logits(cuda, options, bound):
     ids, (cpu, gpu) = (
         list(range(1, 25)),
-        (ov.load_model(tiny_llama, device=d, **options) for d in ("cpu", cuda.device)),
+        (ov.load_model(tiny(), device=d, **options) for d in ("cpu", cuda.device)),
     )
     want, cache = cpu.logits(ids), gpu.new_cache(24)
     got = np.concatenate(

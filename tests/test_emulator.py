@@ -46,7 +46,9 @@ class Probe(NamedTuple):
 
 
 def probe(cuda, rewrite, body, given=(0,), struct="int* given; float* out;", **launch):
-    source = f'#include "common.cuh"\nstruct A {{ {struct} }};\nKERNEL probe(const A a) {{ int lane = threadIdx.x; {body} }}'
+    source = f"""#include "common.cuh"
+        struct A {{ {struct} }};
+        KERNEL probe(const A a) {{ int lane = threadIdx.x; {body} }}"""
     gpu = rewrite(
         lambda kernel: {**build.sources(kernel._replace(folder="quant", name="stage")), "probe.cu": source}
     )

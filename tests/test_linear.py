@@ -136,7 +136,7 @@ def test_activations_over_their_range(backend, activation):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_rows_bits_do_not_depend_on_its_batch_or_the_threads(backend, rng, threads, precision, bits):
     rows = 20 if backend.small else 260
-    qw, w = make_weight(backend, rng, 70 if backend.small else 700, 1100, bits)
+    qw, _ = make_weight(backend, rng, 70 if backend.small else 700, 1100, bits)
     x = backend.put(rng.standard_normal((rows, 1100), np.float32))
     whole = backend.get(ov.linear(x, qw, activation="swiglu", precision=precision))
     for count, m in zip((1, 2, 3, 7, 16, 2, 1, 4), (1, 2, 3, 5, 6, 9, 13, rows - 1), strict=True):

@@ -44,12 +44,13 @@ class Batch(NamedTuple):
 
 
 class Schedule:
-    """Steps, with Python calls between them. With no such calls it is one compiled call, or one CUDA graph."""
+    """Steps, with Python calls between them. Without those it is one compiled call, or one CUDA graph."""
 
     def __init__(self, device: Device, items: Sequence[Step | Callable[[], None]]) -> None:
         self._calls: list[Callable[[], None]] = []
         for is_call, run in groupby(items, key=callable):
-            self._calls += run if is_call else [device.program(list(run)).run]
+            members = list(run)
+            self._calls += members if is_call else [device.program(members).run]
 
     def run(self) -> None:
         for call in self._calls:

@@ -53,10 +53,10 @@ class StackCache(CacheRows):
     def append(
         self, keys: Sequence[Any], values: Sequence[Any], *, rows: Any = None, lengths: Any = None
     ) -> None:
-        """Store a ready-made prefix: for each layer, rotated keys and values as (batch, tokens, heads, dim)."""
+        """Store a prefix: for each layer, rotated keys and values as (batch, tokens, heads, dim)."""
         if not len(keys) == len(values) == len(self._layers):
             raise ValueError(
-                f"append: the cache has {len(self._layers)} layers; got {len(keys)} keys and {len(values)} values"
+                f"append: keys and values need {len(self._layers)} layers; got {len(keys)} and {len(values)}"
             )
         self._append("append", list(zip(keys, values, strict=True)), rows, lengths)
 

@@ -122,7 +122,7 @@ class TransformerStack:
         causal: bool = True,
         mask: Any = None,
     ) -> Any:
-        """Run x, (batch, tokens, width), through the layers, appending to `rows` of the cache if there is one.
+        """Run x, (batch, tokens, width), through the layers, appending to `rows` of the cache, if any.
 
         `lengths` counts each right-padded row's tokens, and the padding comes back as zeros. `mask` is as
         in `fused_attention`.
@@ -185,7 +185,7 @@ class TransformerStack:
         plan = cache._plan(self._blocks, (tokens, extent, causal), build) if mask is NO_HEADS else build()
         home.write(plan.sequences, np.array(table, np.int32))
         if tokens == x.shape[0] * x.shape[1]:
-            pairs = [(..., plan.hidden.reshape(x.shape))]
+            pairs: list[tuple[Any, Array]] = [(..., plan.hidden.reshape(x.shape))]
         else:
             ends = counts.cumsum().tolist()
             pairs = [

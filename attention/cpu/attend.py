@@ -56,7 +56,7 @@ class PlanArgs(NamedTuple):
 class Block(NamedTuple):
     """The rows of one task."""
 
-    index: int  # of the sequence
+    number: int  # of the sequence
     sequence: Pointer
     head: int  # the key head
     first: int
@@ -110,7 +110,7 @@ def _span(a: AttendArgs, b: Block) -> tuple[int, int]:
 def _load_queries(a: AttendArgs, b: Block, q: Pointer, stride: int) -> None:
     for r in range(b.rows):
         token, member = divmod(b.first + r, a.group)
-        at, row = head_at(a.q, b.index, b.sequence[START] + token, b.head * a.group + member), q + r * stride
+        at, row = head_at(a.q, b.number, b.sequence[START] + token, b.head * a.group + member), q + r * stride
         read_rotated(a.q, at, a.store.head_dim, a.rope, b.sequence[Q_POSITION] + token, row)
         for i in range(0, a.store.head_dim, PANEL):
             store(row + i, load(row + i, PANEL) * a.scoring.scale)
@@ -128,9 +128,11 @@ def _begin(a: AttendArgs, b: Block, r: int, state: Pointer, width: int) -> None:
 def _write(a: AttendArgs, b: Block, r: int, state: Pointer) -> None:
     token, member = divmod(b.first + r, a.group)
     token, head = b.sequence[START] + token, b.head * a.group + member
-    lse = finish(state, a.store.head_dim, head_at(a.out, b.index, token, head), a.out.dtype, a.out.dim_stride)
+    lse = finish(
+        state, a.store.head_dim, head_at(a.out, b.number, token, head), a.out.dtype, a.out.dim_stride
+    )
     if address_of(a.lse.data):
-        cast(head_at(a.lse, b.index, token, head), float32)[0] = lse
+        cast(head_at(a.lse, b.number, token, head), float32)[0] = lse
 
 
 @inline
@@ -164,7 +166,7 @@ def _attend_rows(
                 restore_keys(row, lo, hi, buffers.meta, q.at + r * stride)
             if o.softcap or address_of(o.slopes) or address_of(o.mask.data):
                 query = Query(
-                    b.index, token, b.head * a.group + member, b.sequence[KEYS] - b.sequence[QUERIES] + token
+                    b.number, token, b.head * a.group + member, b.sequence[KEYS] - b.sequence[QUERIES] + token
                 )
                 adjust(row, lo, hi, o, query, base, buffers.spare)
             exponentiate(row, lo, hi, part)
@@ -207,7 +209,7 @@ def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: C
             r = 0
             while r < b.rows:
                 rows = Block(
-                    b.index, b.sequence, b.head, b.first + r, min(FEW_ROWS if few else TALL_ROWS, b.rows - r)
+                    b.number, b.sequence, b.head, b.first + r, min(FEW_ROWS if few else TALL_ROWS, b.rows - r)
                 )
                 _attend_rows(call, rows, base, Rows(q + r * stride, stride), parts, scores, buffers, dtype)
                 if a.splits:

@@ -66,7 +66,7 @@ def _tile(left: Rows, right: Right, out: Rows, fresh: bool, rows: Const, cols: C
 
 @function
 def _multiply(left: Rows, right: Right, out: Rows, fresh: bool, rows: int, dtype: Const) -> None:
-    """out (+)= left @ right, for up to FEW_ROWS rows or, on float32, TALL_ROWS; spare rows are then written."""
+    """out (+)= left @ right, for up to FEW_ROWS rows or, on float32, TALL_ROWS, spare rows included."""
     if dtype == F32:  # noqa: SIM102 (Numba prunes a branch only on a lone constant)
         if rows > FEW_ROWS:
             _tile(left, right, out, fresh, TALL_ROWS, TILE_COLS, F32)

@@ -18,9 +18,10 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     groups = {Path()}
     with suppress(OSError):
         for line in membership.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
+            _, controllers, name = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
-                groups.update([own := Path(group.lstrip("/")), *own.parents])
+                own = Path(name.lstrip("/"))
+                groups.update([own, *own.parents])
     quota = math.inf
     for group in groups:
         for files in (

@@ -1,44 +1,13 @@
 """The CPU as a device. Importing this does not import Numba."""
 
-import ctypes
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from octavo.core.cpu.memory import address, aligned_zeros, lasting_zeros
 from octavo.core.device import Device, Program, Shape, Step
-
-CACHE_LINE = 64
-HUGE_PAGE = 2 << 20
-_DATA_FIELD = object.__basicsize__  # an array's data pointer follows the object header (NumPy's C ABI)
-_read_pointer = ctypes.c_size_t.from_address
-
-
-def address(array: np.ndarray) -> int:
-    """`array.ctypes.data`, in a tenth of the time."""
-    return _read_pointer(id(array) + _DATA_FIELD).value
-
-
-def aligned_zeros(shape: Shape, dtype: Any) -> np.ndarray:
-    """Zeros that start on a cache line. Large ones take memory only once touched, in huge pages if it can."""
-    size = prod(shape) * np.dtype(dtype).itemsize
-    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        alignment = HUGE_PAGE
-        try:
-            pages = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError) as error:
-            raise MemoryError(f"cannot allocate {size} bytes for an array of shape {shape}") from error
-        raw = np.frombuffer(pages, np.uint8)
-        with suppress(OSError):  # a kernel without transparent huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE, -address(raw) % alignment, size // HUGE_PAGE * HUGE_PAGE)
-    else:
-        alignment = CACHE_LINE
-        raw = np.zeros(size + alignment, np.uint8)
-    return np.ndarray(shape, dtype, raw, -address(raw) % alignment)
 
 
 @cache
@@ -56,6 +25,9 @@ class Cpu(Device):
 
     def zeros(self, shape: Shape, dtype: Any) -> np.ndarray:
         return aligned_zeros(shape, dtype)
+
+    def lasting(self, shape: Shape, dtype: Any) -> np.ndarray:
+        return lasting_zeros(shape, dtype)
 
     def upload(self, host: np.ndarray) -> np.ndarray:
         return np.asarray(host, order="C")

@@ -7,28 +7,18 @@ is asleep, descheduled or missing costs time and nothing else. All of this runs 
 from numba import int64
 
 from octavo.core.cpu.jit import function, inline
-from octavo.core.cpu.pointers import (
-    Pointer,
-    atomic_add,
-    atomic_load,
-    atomic_swap,
-    call_address,
-    cast,
-    pause,
-    prefetch,
-)
+from octavo.core.cpu.pointers import Pointer, atomic_add, atomic_load, atomic_swap, call_address, cast, pause
 
 LINE = 8  # words in a cache line: a step, or a worker's seat, has one to itself
 
 # A step. A null KERNEL ends the table.
-KERNEL, ARGS, TASKS, LEAST, MOST, COMING, CLAIMED, DONE = range(8)
+KERNEL, ARGS, TASKS, LEAST, MOST, CLAIMED, DONE = range(7)
 # The board that a pool shares: two lines, then a seat for each worker.
 TABLE, EPOCH, STOP, WORKERS, ACQUIRE, RELEASE, YIELD = range(7)
 INSIDE = LINE
 SEATS = 2 * LINE
 ASLEEP, LOCK = range(2)
 
-WARM_BYTES = 192 << 10  # of COMING that a waiting thread prefetches; it must stay in a 512 KiB L2
 PAUSES = 2000  # 20 to 100 us of spinning before a waiting thread starts to offer its core
 YIELDS = 600  # about 200 us more before an idle worker sleeps: longer than the gap between two tokens
 
@@ -45,7 +35,6 @@ def _relax(board: Pointer, spins: int) -> None:
 def _walk(board: Pointer, table: int, scratch: int) -> None:
     step = cast(table, int64)
     shares = 2 * board[WORKERS] + 1
-    coming = warmed = 0
     while step[KERNEL]:
         tasks, done = step[TASKS], 0
         claimed = atomic_load(step + CLAIMED)
@@ -59,17 +48,10 @@ def _walk(board: Pointer, table: int, scratch: int) -> None:
                 done += claimed - first
         if done:
             atomic_add(step + DONE, done)
-        if step[COMING] != coming:
-            coming, warmed = step[COMING], 0
         spins = 0
         while atomic_load(step + DONE) < tasks:
-            if coming and warmed < WARM_BYTES:  # memory would otherwise idle through the small steps
-                for line in range(warmed, warmed + 1024, 64):
-                    prefetch(cast(coming + line, int64))
-                warmed += 1024
-            else:
-                _relax(board, spins)
-                spins += 1
+            _relax(board, spins)
+            spins += 1
         step = step + LINE
 
 

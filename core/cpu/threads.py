@@ -18,13 +18,13 @@ import numpy as np
 
 from octavo.core.cpu import scheduler
 from octavo.core.cpu.count import get_num_threads
-from octavo.core.cpu.device import address, aligned_zeros
 from octavo.core.cpu.jit import native
-from octavo.core.cpu.scheduler import ACQUIRE, COMING, LINE, LOCK, RELEASE, SEATS, STOP, WORKERS, YIELD
+from octavo.core.cpu.memory import address, aligned_zeros
+from octavo.core.cpu.scheduler import ACQUIRE, LINE, LOCK, RELEASE, SEATS, STOP, WORKERS, YIELD
 from octavo.core.records import Record, pack, pointers
 
 SCRATCH_BYTES = 3 << 19  # for each thread; kernels assert that their blocks fit
-_ROW = struct.Struct("=6q16x")
+_ROW = struct.Struct("=5q24x")
 
 
 class Step(NamedTuple):
@@ -35,9 +35,6 @@ class Step(NamedTuple):
     tasks: int
     least: int = 1  # tasks worth a claim: a step with no more than this does not wake the pool
     most: int = 1 << 40  # the longest claim: 1 for tasks of very unequal cost
-    streams: np.ndarray | None = (
-        None  # what it reads from memory, for threads that wait before it to prefetch
-    )
 
 
 @cache
@@ -137,15 +134,12 @@ class StepTable:
         self._memory = memory = bytearray(offset + sum(map(len, records)) + _ROW.size)
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         row = -base % _ROW.size
-        self._table, self._first_word = base + row, row // 8
+        self._table = base + row
         self._parallel = False
         self._offsets: list[int] = []  # of each step's arguments
         offset += row
-        coming = [0]
-        for step in steps[:0:-1]:
-            coming.append(coming[-1] if step.streams is None else address(step.streams))
-        for (kernel, _, tasks, least, most, _), record in zip(steps, records, strict=True):
-            _ROW.pack_into(memory, row, kernel, base + offset, tasks, least, most, coming.pop())
+        for (kernel, _, tasks, least, most), record in zip(steps, records, strict=True):
+            _ROW.pack_into(memory, row, kernel, base + offset, tasks, least, most)
             memory[offset : offset + len(record)] = record
             self._offsets.append(offset)
             row += _ROW.size
@@ -178,8 +172,6 @@ class Replay(StepTable):
         self._words = memoryview(self._memory).cast("Q")
         self._patches: list[tuple[int, int]] = []
         self._alive = []
-        for row in range(len(steps)):  # it would be the address of an earlier call's weight
-            self._words[self._first_word + row * LINE + COMING] = 0
         for step, offset in zip(steps, self._offsets, strict=True):
             for slot, array in pointers(step.args):
                 if id(array) in position:

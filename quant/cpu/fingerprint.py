@@ -1,4 +1,4 @@
-"""A 64-bit fingerprint of memory, at the speed of reading it. A task is a run of words, with a sum of its own."""
+"""A 64-bit fingerprint of memory, at the speed of reading it. A task is a run of words."""
 
 from numba import int64, uint64
 

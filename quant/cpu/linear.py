@@ -32,6 +32,9 @@ BLOCK_ROWS = 120  # at most; a multiple of every TILE_ROWS
 MAX_UNITS = TOTALS // ROW_UNIT - 1  # a gate's partner columns may straddle one unit more
 SHORT_ROWS = min(4, TILE_ROWS)  # a second tile height, so that fewer rows are wasted
 PIECE_BYTES = 16384  # half of a 32 KiB L1
+SHORT_STREAM = (
+    1 << 20
+)  # bytes a thread; below it, restarting the stream for small claims costs more than it saves
 AHEAD = 1024  # bytes
 TOTALS_SIZE = (BLOCK_ROWS + 8) * TOTALS
 assert 4 * (2 * TOTALS_SIZE + 2 * TOTALS) <= SCRATCH_BYTES
@@ -66,16 +69,17 @@ def linear(
         padded,
     )
 
-    units = -(-epilogue.width // ROW_UNIT)
-    row_blocks = max(-(-m // BLOCK_ROWS), min(2 * get_num_threads() // units, m // (4 * TILE_ROWS)))
+    units, threads = -(-epilogue.width // ROW_UNIT), get_num_threads()
+    row_blocks = max(-(-m // BLOCK_ROWS), min(2 * threads // units, m // (4 * TILE_ROWS)))
     block_rows = round_up(-(-m // row_blocks), TILE_ROWS)
     args = ProductArgs(staged, weight, epilogue, m, block_rows, units)
     kernel = product_exact if exact else product_fast
+    tasks, least = -(-m // block_rows) * units, 1 + 512 // (m * k + 1)
+    if m <= 2 and weight.data.nbytes <= threads * SHORT_STREAM:
+        least = max(least, -(-tasks // (3 * threads)))
     return [
         Step(stage_rows[int(exact)], StageArgs(matrix(x), k, staged), m, least=1 + 8192 // (k + 1)),
-        Step(
-            kernel[code], args, -(-m // block_rows) * units, least=1 + 512 // (m * k + 1), streams=weight.data
-        ),
+        Step(kernel[code], args, tasks, least),
     ]
 
 
@@ -100,7 +104,7 @@ def _stream(
 def _reuse(
     a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const
 ) -> None:
-    """Every row tile against a piece of a panel that stays in L1; each fetches its share of the next piece."""
+    """Every row tile against a piece of a panel that stays in L1; each fetches a share of the next."""
     x, w = a.x, a.weight
     tiles, step, across = -(-rows // TILE_ROWS), step_bytes(code), TILE_COLS // PANEL
     chunk = x.k if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)

@@ -30,7 +30,7 @@ def permute(args: PermuteArgs, bits: int) -> list[Step]:
 
 
 def decode(args: DecodeArgs, code: int) -> list[Step]:
-    return [Step(decode_rows[code], args, args.count, least=1 + 4096 // (args.weight.k + 1))]
+    return [Step(decode_rows[code], args, args.rows, least=1 + 4096 // (args.weight.k + 1))]
 
 
 @inline

@@ -23,7 +23,7 @@ def permute(args: PermuteArgs, bits: int) -> list[Launch]:
 
 
 def decode(args: DecodeArgs, code: int) -> list[Launch]:
-    return _DECODE[code].over(args.count * args.weight.k, args)
+    return _DECODE[code].over(args.rows * args.weight.k, args)
 
 
 def fingerprint(args: FingerprintArgs) -> list[Launch]:

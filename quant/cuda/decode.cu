@@ -14,7 +14,7 @@ DEVICE float element(const DecodeArgs& a, i64 row, i64 col) {
 
 KERNEL __launch_bounds__(THREADS) decode(const DecodeArgs a) {
   i64 index = thread_index() / a.weight.k, col = thread_index() % a.weight.k;
-  if (index >= a.count) return;
+  if (index >= a.rows) return;
   i64 row = a.ids ? a.ids[index] : index;
   float value = row < 0 ? 0.f : element(a, row, col);
   store(a.out, index, col, a.add ? value + load(a.out, index, col) : value);

@@ -102,7 +102,8 @@ def _entry(kernel):
         f'static_assert(sizeof(Args) == {8 * len(slots)}, "the record and the struct differ in size");',
     ]
     for index, (name, kind) in enumerate(slots):
-        same = f"offsetof(Args, {name}) == {8 * index} && std::is_same_v<decltype(Args().{name}), {C_TYPES[kind]}>"
+        same = f"offsetof(Args, {name}) == {8 * index}"
+        same += f" && std::is_same_v<decltype(Args().{name}), {C_TYPES[kind]}>"
         lines.append(f'static_assert({same}, "the record and the struct differ at {name}");')
     lines.append(f'extern "C" const int argument_bytes = sizeof(Args), threads = {kernel.threads};')
     call = f"Args a; memcpy(&a, bytes, sizeof a); {kernel.name}(a);"
