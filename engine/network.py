@@ -15,7 +15,7 @@ from octavo.engine.tensors import VOCAB, Axis, kind_of, layer_of
 from octavo.quant.linear import linear_steps
 from octavo.quant.weight import Weight
 from octavo.transformer.args import LAYER, RMS, ArgmaxArgs
-from octavo.transformer.blocks import Blocks, Schedule
+from octavo.transformer.blocks import Blocks, Kept, Schedule
 from octavo.transformer.cache import StackCache
 from octavo.transformer.norms import Norm
 
@@ -172,7 +172,10 @@ class Network:
                 steps.append(partial(share.reduce, hidden))
             if "positions" in weights:
                 steps += weights["positions"]._decode(hidden, positions, add=True)
-        steps += self.blocks.steps(workspace, hidden, batch)
+        kept = None
+        if self.partition.last and wanted < tokens:
+            kept = Kept(picks, workspace.array("kept", (wanted, hidden.shape[1]), np.float32))
+        steps += self.blocks.steps(workspace, hidden, batch, kept)
         if links is not None and not self.partition.last:
             steps.append(links.sender(home, hidden))
             wanted = 0
@@ -184,7 +187,7 @@ class Network:
                 "normed", (wanted, hidden.shape[1]), self.blocks.working_dtype(home, batch.cache_dtype)
             )
             norm = self.blocks.norm._replace(weight=weights["norm"], bias=weights.get("norm_bias"))
-            steps += norm.steps(home, hidden, normed, picks=picks)
+            steps += norm.steps(home, hidden if kept is None else kept.hidden, normed)
             steps += linear_steps(
                 workspace, normed, weights.get("head") or weights["embed"], logits, precision=self.precision
             )

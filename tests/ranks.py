@@ -213,6 +213,45 @@ def give_logits(folder, want):
     assert_within(model.logits([0])[0, : len(want)], want, 1e-5)
 
 
+def overlap_stages(folder):
+    """The second stage holds its first piece until the first stage has computed the next."""
+    from mpi4py import MPI
+
+    from octavo.parallel.group import Group
+
+    model, send, receive, calls = ov.load_model(folder, pipeline_parallel=2), Group.send, Group.receive, []
+
+    def sending(*args):
+        calls.append(1)
+        if len(calls) == 2:
+            MPI.COMM_WORLD.send("computed", 1)
+        send(*args)
+
+    def receiving(*args):
+        receive(*args)
+        calls.append(1)
+        if len(calls) == 1:
+            assert MPI.COMM_WORLD.recv(source=0) == "computed"
+
+    Group.send, Group.receive = sending, receiving
+    model.logits(some_ids(20))
+    assert len(calls) == 2
+
+
+def match_on_cuda(folder):
+    """Without a GPU of its own and NCCL for each rank, transfers go through host memory."""
+    from tests.backends import CudaBackend
+
+    backend, mesh = CudaBackend(), ProcessMesh([0, 1])
+    half = backend.put(np.full(1, 1.5, np.float16))
+    total = reshard(half, (1,), TensorAttr(mesh, (-1,), {0: "sum"}), TensorAttr(mesh, (-1,)))
+    assert_same_bits(backend.get(total), np.full(1, 3, np.float16))
+    want = ov.load_model(folder, group_size=32, **EXACT).logits(some_ids(5))
+    for degree in ("tensor_parallel", "pipeline_parallel"):
+        model = ov.load_model(folder, group_size=32, device="cuda", **{degree: 2}, **EXACT)
+        assert_within(model.logits(some_ids(5)), want, 1e-4)
+
+
 def fail_on_rank_1(folder, tensor, pipeline, how):
     model = ov.load_model(folder, tensor_parallel=tensor, pipeline_parallel=pipeline)
     prompt = [2 if how == "differ" and job().rank == 1 else 1]

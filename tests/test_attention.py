@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -431,3 +433,25 @@ def test_bad_input_is_named_and_changes_nothing(backend, arrays, options, error,
     with pytest.raises(error, match=f"fused_attention: {message}"):
         attention(backend, *arrays, cache=cache, **options)
     assert (cache.lengths.tolist(), cache.free_pages) == ([0, 0], 8)
+
+
+def test_a_repeated_call_uses_its_own_arrays_and_lengths(rng):
+    """A decode call on a CPU cache is planned once, and again when the keys outgrow the plan."""
+    q, (k, v), rope = normal(rng, 2, 600, 2, 8), normal(rng, 2, 2, 600, 2, 8), ov.Rotary(8)
+    want = ov.fused_attention(q, k, v, cache=ov.KVCache(2, 2, 8, 600), rope=rope)
+    cache = ov.KVCache(2, 2, 8, 600, page_size=16)
+    same = np.zeros((2, 1, 2, 8), F32)
+    ov.fused_attention(same, same, same, cache=cache, rope=rope)
+    cache.reset()
+    for t in range(600):
+        got = ov.fused_attention(*(x[:, t : t + 1].copy() for x in (q, k, v)), cache=cache, rope=rope)
+        assert_same_bits(got, want[:, t : t + 1])
+    with pytest.raises(ValueError, match="overflow a cache of 600"):
+        ov.fused_attention(same, same, same, cache=cache, rope=rope)
+    cache.truncate([0, 1])
+    short = ov.Rotary.from_tables(*np.ones((2, 2, 4)))
+    ov.fused_attention(same, same, same, cache=cache, rope=short)
+    with pytest.raises(ValueError, match="position 2 is past the rope tables"):
+        ov.fused_attention(same, same, same, cache=cache, rope=short)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(cache)

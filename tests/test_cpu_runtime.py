@@ -16,7 +16,7 @@ import torch
 
 import octavo as ov
 from octavo.core import cache
-from octavo.core.cpu import count
+from octavo.core.cpu import count, memory
 from tests.compare import BF16, assert_same_bits
 
 SMALL_JOB = (
@@ -253,3 +253,25 @@ def test_the_products_inner_loops_on_other_targets(tmp_path, cpu, features, inst
         products = re.findall(r"(vpmaddwd|vpdpwssd)\t.*%([xyz]mm)\d+\n", loop)
         assert set(products) == {(instruction, register)}
         assert not re.search(r"mm\d+.*\(%r[sb]p\)|\(%rsp\).*mm\d+", loop), "a vector was spilled"
+
+
+def test_a_kernel_that_can_raise_is_refused():
+    from octavo.core.cpu.jit import native
+
+    def steps_by(step):
+        for _ in range(0, 5, step):
+            pass
+
+    with pytest.raises(TypeError, match="can raise"):
+        native("test_raising", steps_by)
+
+
+def test_lasting_memory_is_zeroed_and_outlives_its_neighbours():
+    arrays = [memory.lasting_zeros((size,), np.uint8) for size in (20000, 5 << 20, 20001) * 15]  # two slabs
+    for value, array in enumerate(arrays):
+        assert memory.address(array) == array.ctypes.data
+        assert not array.any()
+        array[:] = value
+    views = {value: arrays[value][1:] for value in range(0, len(arrays), 2)}
+    del arrays, array
+    assert all((view == value).all() for value, view in views.items())

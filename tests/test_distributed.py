@@ -78,6 +78,15 @@ def test_ranks_sample_alike_and_hold_what_the_plan_says(uneven):
     succeed(4, ranks.serve_together, uneven, 2, 2)
 
 
+def test_pipeline_stages_overlap(uneven):
+    succeed(2, ranks.overlap_stages, uneven)
+
+
+@pytest.mark.cuda
+def test_gpu_ranks_match_the_cpu():
+    succeed(2, ranks.match_on_cuda, tiny())
+
+
 def test_a_rank_reads_only_its_own_slices(uneven, saved):
     succeed(4, ranks.read_only_own_slices, uneven, 2, 2)
     succeed(3, ranks.read_only_own_slices, saved, 3, 1)

@@ -43,6 +43,13 @@ class Batch(NamedTuple):
     cache_dtype: DType
 
 
+class Kept(NamedTuple):
+    """The only tokens whose results are wanted, and where those go. The rest stop at the last attention."""
+
+    picks: Array
+    hidden: Array
+
+
 class Schedule:
     """Steps, with Python calls between them. Without those it is one compiled call, or one CUDA graph."""
 
@@ -78,17 +85,28 @@ class Blocks:
             return FLOAT32
         return {INT8: FLOAT16, FLOAT16: FLOAT16, BFLOAT16: BFLOAT16}.get(cache_dtype, FLOAT32)
 
-    def steps(self, workspace: Workspace, hidden: Array, batch: Batch) -> list[Step]:
+    def steps(
+        self, workspace: Workspace, hidden: Array, batch: Batch, kept: Kept | None = None
+    ) -> list[Step]:
         dtype = self.working_dtype(workspace.device, batch.cache_dtype)
         tokens = len(hidden)
         qkv = workspace.array("qkv", (tokens, (self.n_heads + 2 * self.n_kv_heads) * self.head_dim), dtype)
         attended = workspace.array("attended", (tokens, self.n_heads * self.head_dim), dtype)
         normed = workspace.array("normed", hidden.shape, dtype)
         steps = []
-        for layer, scoring, store in zip(self.layers, self.scorings, batch.stores, strict=True):
+        for index, (layer, scoring, store) in enumerate(
+            zip(self.layers, self.scorings, batch.stores, strict=True)
+        ):
             if self.n_heads:  # a share of an uneven split may have none
                 steps += self._enter(workspace, layer, "attn_norm", hidden, normed, "qkv", qkv, None)
                 steps += self._attend(workspace, layer, qkv, attended, store, scoring, batch)
+            if kept is not None and index == len(self.layers) - 1:
+                if not (tokens := len(kept.hidden)):
+                    break
+                picked = workspace.array("picked", (tokens, attended.shape[1]), dtype)
+                for source, target in ((hidden, kept.hidden), (attended, picked))[: 1 + bool(self.n_heads)]:
+                    steps += Norm().steps(workspace.device, source, target, picks=kept.picks)
+                hidden, attended, normed = kept.hidden, picked, normed[:tokens]
             steps += self._leave(workspace, layer, "attn_norm", attended, "out", hidden)
             inner = workspace.array("inner", (tokens, layer["down"].shape[1]), dtype)
             if inner.size:

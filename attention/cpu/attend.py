@@ -37,7 +37,7 @@ from octavo.core.device import Workspace
 from octavo.core.dtypes import F32, F64, I8
 from octavo.core.records import Floats
 
-BLOCK_ROWS = 192  # at most: enough that staging a tile takes 2% of the time
+BLOCK_ROWS = 384  # at most; they share the cost of staging a tile from memory
 IN_PLACE_ROWS = 12
 SPLIT_ROWS = 32  # at most, which bounds the states that a split keeps
 _ROW_FLOATS = VALUES + MAX_HEAD_DIM

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numba import float32, int64
 
-from octavo.attention.args import BLOCK, MAX_HEAD_DIM, META_WORDS, Store
+from octavo.attention.args import BLOCK, MAX_HEAD_DIM, META_WORDS, Pool, Store
 from octavo.attention.cpu.access import locate, meta_at, slot_at
 from octavo.core.cpu.convert import fill, item_size, read_floats
 from octavo.core.cpu.jit import Const, function, inline
@@ -19,6 +19,7 @@ from octavo.core.dtypes import I8
 
 TILE = 256  # keys are cut at multiples of this absolute position, by prefill and decode alike
 BLOCKS = TILE // BLOCK
+AHEAD = 4  # tokens that staging prefetches: a caller's may lie too far apart for the hardware to follow
 
 
 class Buffers(NamedTuple):
@@ -83,6 +84,13 @@ def _list_blocks(
     blocks[2 * BLOCKS + stop] = address_of(slot_at(s.k, page, head, slot))
 
 
+@inline
+def _prefetch_token(s: Store, pool: Pool, row: int, head: int, token: int) -> None:
+    page, slot = locate(s, row, token)
+    for line in range(0, s.head_dim * item_size(pool.dtype), 64):
+        prefetch(slot_at(pool, page, head, slot) + line)
+
+
 @function
 def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     dim = s.head_dim
@@ -94,9 +102,7 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
             read_floats(slot_at(s.k, page, head, slot), s.k.dtype, s.k.token_stride, dim * BLOCK, target)
             continue
         for i in range(BLOCK):
-            page, slot = locate(s, row, base + min(start + i + BLOCK // 2, hi - 1))
-            for line in range(0, dim * item_size(s.k.dtype), 64):
-                prefetch(slot_at(s.k, page, head, slot) + line)
+            _prefetch_token(s, s.k, row, head, base + min(start + i + AHEAD, hi - 1))
             if lo <= start + i < hi:
                 page, slot = locate(s, row, base + start + i)
                 read_floats(
@@ -113,6 +119,7 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
 @function
 def _stage_values(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     for key in range(lo, hi):
+        _prefetch_token(s, s.v, row, head, base + min(key + AHEAD, hi - 1))
         page, slot = locate(s, row, base + key)
         read_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.head_dim, b.spare)
         for d in range(0, s.head_dim, PANEL):

@@ -22,7 +22,7 @@ from octavo.core.records import Array, matrix
 from octavo.quant.args import SWIGLU, Epilogue, Packed
 from octavo.quant.cpu.epilogue import finish_row
 from octavo.quant.cpu.staging import StageArgs, Staged, stage_rows
-from octavo.quant.cpu.tile import STEP, TOTALS, multiply_tile, step_bytes
+from octavo.quant.cpu.tile import STEP, TOTALS, Piece, multiply_tile, step_bytes
 from octavo.quant.layouts import K_UNIT, PANEL, ROW_UNIT, round_up
 
 # With six rows on AVX2 the product needs all 16 registers, and LLVM spills; five also measured faster.
@@ -57,17 +57,11 @@ def linear(
     padded = round_up(k, K_UNIT["cpu"])
     block = min(weight.group, MAX_BLOCK)
     blocks = -(-padded // block)
-    stride = (padded if exact else padded // 2) + PANEL  # an odd number of lines keeps rows in different sets
+    stride = (padded if exact else padded // 2) + PANEL  # a spare line keeps rows in different sets
     slack = m + 8  # a tile may read, and waste, rows past the last
     words = workspace.array("staged", (slack, stride), np.int32)
-    staged = Staged(
-        words,
-        workspace.array("staged scales", (slack, blocks), np.float32),
-        stride,
-        blocks,
-        block.bit_length() - 1,
-        padded,
-    )
+    scales = workspace.array("staged scales", (slack, blocks), np.float32)
+    staged = Staged(words, scales, stride, blocks, block.bit_length() - 1, padded)
 
     units, threads = -(-epilogue.width // ROW_UNIT), get_num_threads()
     row_blocks = max(-(-m // BLOCK_ROWS), min(2 * threads // units, m // (4 * TILE_ROWS)))
@@ -88,16 +82,13 @@ def _stream(
     a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const
 ) -> None:
     """One or two rows against two panels at a time, which the memory system fetches as two streams."""
-    x, w, step = a.x, a.weight, step_bytes(code)
+    x, w = a.x, a.weight
     for p in range(0, panels, 2):
+        piece = Piece(row, panel + p, 0, x.k, AHEAD, step_bytes(code))
         if rows == 1:
-            multiply_tile(
-                x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 1, ROW_UNIT, code, exact
-            )
+            multiply_tile(x, w, piece, totals + p * PANEL, 1, ROW_UNIT, code, exact)
         else:
-            multiply_tile(
-                x, w, row, panel + p, 0, x.k, AHEAD, step, totals + p * PANEL, 2, ROW_UNIT, code, exact
-            )
+            multiply_tile(x, w, piece, totals + p * PANEL, 2, ROW_UNIT, code, exact)
 
 
 @inline
@@ -110,46 +101,19 @@ def _reuse(
     chunk = x.k if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
     for start in range(0, x.k, max(chunk, 1)):
         stop = min(start + chunk, x.k)
-        piece = (stop - start) // STEP * step
+        size = (stop - start) // STEP * step
         for p in range(0, panels, across):
-            following = across * w.panel_bytes if p + across < panels else piece - p * w.panel_bytes
+            following = across * w.panel_bytes if p + across < panels else size - p * w.panel_bytes
             r = 0
             for tile in range(tiles):
-                ahead = AHEAD if tiles == 1 else following + tile * piece // tiles
+                ahead = AHEAD if tiles == 1 else following + tile * size // tiles
+                piece = Piece(row + r, panel + p, start, stop, ahead, -(-step // tiles))
                 at = totals + (r * TOTALS + p * PANEL)
                 if rows - r <= (tiles - tile - 1) * TILE_ROWS + SHORT_ROWS:
-                    multiply_tile(
-                        x,
-                        w,
-                        row + r,
-                        panel + p,
-                        start,
-                        stop,
-                        ahead,
-                        -(-step // tiles),
-                        at,
-                        SHORT_ROWS,
-                        TILE_COLS,
-                        code,
-                        exact,
-                    )
+                    multiply_tile(x, w, piece, at, SHORT_ROWS, TILE_COLS, code, exact)
                     r += SHORT_ROWS
                 else:
-                    multiply_tile(
-                        x,
-                        w,
-                        row + r,
-                        panel + p,
-                        start,
-                        stop,
-                        ahead,
-                        -(-step // tiles),
-                        at,
-                        TILE_ROWS,
-                        TILE_COLS,
-                        code,
-                        exact,
-                    )
+                    multiply_tile(x, w, piece, at, TILE_ROWS, TILE_COLS, code, exact)
                     r += TILE_ROWS
 
 

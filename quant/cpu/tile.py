@@ -8,6 +8,8 @@ Weights are always unpacked in registers. On Zen 3, widening a panel into L1 fir
 no faster: the unpacking fits in the slots that the multiplies leave free.
 """
 
+from typing import NamedTuple
+
 from numba import float32, int8, int16, int32
 
 from octavo.core.cpu.convert import load_floats
@@ -61,26 +63,23 @@ def _floats(at: Pointer, stride: int, col: int, cols: Const, code: Const) -> Til
     return load_floats(at + col * (step_bytes(code) // STEP), stride, cols, code)
 
 
+class Piece(NamedTuple):
+    """Columns start..stop-1 of the activations from `row` on, and of the weights from `panel` on."""
+
+    row: int
+    panel: int
+    start: int
+    stop: int
+    ahead: int  # bytes past its first weight from which to prefetch meanwhile
+    ahead_step: int  # and how far to move on in each step
+
+
 @function
 def multiply_tile(
-    x: Staged,
-    w: Packed,
-    row: int,
-    panel: int,
-    start: int,
-    stop: int,
-    ahead: int,
-    ahead_step: int,
-    totals: Pointer,
-    rows: Const,
-    cols: Const,
-    code: Const,
-    exact: Const,
+    x: Staged, w: Packed, piece: Piece, totals: Pointer, rows: Const, cols: Const, code: Const, exact: Const
 ) -> None:
-    """totals[:rows, :cols] += x[row:, start:stop] @ w[16 * panel :, start:stop].T
-
-    Meanwhile it prefetches from `ahead` bytes past its first weight, moving on `ahead_step` each step.
-    """
+    """totals[:rows, :cols] += the product of a piece."""
+    row, panel, start, stop, ahead, ahead_step = piece
     stride, scales_stride = w.panel_bytes, w.groups * PANEL
     at = w.data + (panel * stride + start // STEP * step_bytes(code))
     coming, panel_end = at + ahead, address_of(w.data) + (panel + 1) * stride

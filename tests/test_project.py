@@ -1,0 +1,133 @@
+"""The package as a whole: its layering, its public signatures, its wheel and its docs."""
+
+import ast
+import importlib
+import inspect
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LEVELS = {"core": 0, "quant": 1, "attention": 1, "transformer": 2, "parallel": 3, "engine": 4, "octavo": 5}
+PUBLIC = ("octavo", "octavo.formats", "octavo.paddle", "octavo.parallel", "octavo.torch")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", LEVELS)
+def test_a_folder_imports_only_those_below_it(folder):
+    paths = list((ROOT / folder).rglob("*.py"))
+    assert paths
+    for path in paths:
+        for package, inner, *_ in (f"{name}.".split(".") for name in imports(path)):
+            if package == "octavo":
+                target = inner if inner in LEVELS else "octavo"
+                assert target == folder or LEVELS[target] < LEVELS[folder], f"{path} imports {target}"
+            if package in ("cupy", "cupy_backends"):
+                assert path == ROOT / "core/cuda/runtime.py"
+
+
+def signatures():
+    def spelled(name, function):
+        parameters = inspect.signature(function).parameters.values()
+        return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+    from octavo.transformer.cache import StackCache
+
+    public = {
+        f"{module}.{name}": getattr(found, name)
+        for module in PUBLIC
+        for found in [importlib.import_module(module)]
+        for name in found.__all__
+    }
+    for name, value in {**public, "new_cache()": StackCache}.items():
+        if name not in ("octavo.Model", "octavo.QuantizedWeight", "new_cache()"):  # made by functions
+            yield spelled(name, value)
+        ours = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("octavo")]
+        for member in sorted(
+            {key for kind in ours for key in vars(kind) if key == "__call__" or key[0] != "_"}
+        ):
+            found = getattr(value, member)
+            yield spelled(f"{name}.{member}", found) if callable(found) else f"{name}.{member}"
+
+
+def test_the_public_signatures_are_pinned():
+    assert list(signatures()) == (ROOT / "tests/data/api.txt").read_text().splitlines()
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        exec(compile(block, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
+
+
+@pytest.mark.model
+@pytest.mark.process
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_is_whole_and_generates(tmp_path, source):
+    def run(*command, cwd=tmp_path, **options):
+        return subprocess.run(
+            command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True, **options
+        ).stdout
+
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    tracked, clone, site = (
+        run("git", "ls-files", cwd=ROOT).splitlines(),
+        tmp_path / "clone",
+        tmp_path / "site",
+    )
+    for name in tracked:  # the working tree's versions, without build leftovers
+        (clone / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, clone / name)
+    pip = sys.executable, "-m", "pip", "--quiet"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", clone)
+        (requirement,) = tmp_path.glob("*.whl")
+        packaged = {name for name in zipfile.ZipFile(requirement).namelist() if ".dist-info/" not in name}
+        sources = (name for name in tracked if name.partition("/")[0] in LEVELS)
+        assert packaged == {f"octavo/{name.removeprefix('octavo/')}" for name in sources}
+    else:
+        for command in (
+            "init -q",
+            "add .",
+            "-c user.name=test -c user.email=test@example.com commit -qm test",
+        ):
+            run("git", *command.split(), cwd=clone)
+        requirement = f"git+{clone.as_uri()}"
+    run(*pip, "install", "--no-deps", "--target", site, requirement)
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    where = run(sys.executable, "-c", "import octavo.quant as q; print(q.__file__)", env=environment)
+    assert where.startswith(str(site))
+    (line,) = re.findall(r"^octavo (generate .*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert "Paris" in run(site / "bin/octavo", *shlex.split(line), env=environment)
