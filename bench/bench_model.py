@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from itertools import islice
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 
 import octavo as ov
 from bench import ceiling, peers
-from bench.conftest import CEILING, OURS
+from bench.conftest import CEILING, OURS, settle
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
@@ -26,9 +26,15 @@ ROUNDS = 9
 def llama_cpp_engines(folder, scratch):
     path = peers.write_gguf(folder, scratch / "model.gguf")
     return {
-        f"llama.cpp | flash attention {'on' if flash else 'off'}": peers.LlamaCpp(path, flash)
+        f"llama.cpp | flash attention {'on' if flash else 'off'}": peers.Isolated(peers.LlamaCpp, path, flash)
         for flash in (True, False)
     }
+
+
+def closing(engines):
+    yield engines
+    for engine in engines.values():
+        engine.close()
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +44,15 @@ def smol():
 
 @pytest.fixture(scope="module")
 def engines(smol, tmp_path_factory):
-    return {
-        OURS: peers.Octavo(smol),
-        f"{OURS}, int4": peers.Octavo(smol, bits=4),
-        **llama_cpp_engines(smol, tmp_path_factory.mktemp("gguf")),
-        "CTranslate2": peers.CTranslate2(SMOL, tmp_path_factory.mktemp("ctranslate2")),
-        "transformers": peers.Transformers(smol),
-    }
+    yield from closing(
+        {
+            OURS: peers.Isolated(peers.Octavo, smol),
+            f"{OURS}, int4": peers.Isolated(peers.Octavo, smol, bits=4),
+            **llama_cpp_engines(smol, tmp_path_factory.mktemp("gguf")),
+            "CTranslate2": peers.Isolated(peers.CTranslate2, SMOL, tmp_path_factory.mktemp("ctranslate2")),
+            "transformers": peers.Isolated(peers.Transformers, smol),
+        }
+    )
 
 
 @pytest.fixture
@@ -54,12 +62,12 @@ def scratch(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def bench_accuracy(record, engines):
-    ids = engines[OURS].model.encode((ROOT / "tests/data/reference.txt").read_text())[:512]
+def bench_accuracy(record, smol, engines):
+    ids = ov.load_model(smol).encode((ROOT / "tests/data/reference.txt").read_text())[:512]
 
     def mean_kl():
         logs = {
-            name: torch.tensor(engine.logits(ids)).double().log_softmax(-1)
+            name: torch.tensor(engine.call(peers.logits, ids)).double().log_softmax(-1)
             for name, engine in engines.items()
         }
         truth = logs.pop("transformers")
@@ -70,54 +78,49 @@ def bench_accuracy(record, engines):
     record("accuracy", "SmolLM2-135M", mean_kl)
 
 
-def decoders(engines, prompt, count):
-    """Each call takes `count` more tokens of one long answer."""
+def race_engines(race, table, row, engines, contenders, rounds=ROUNDS):
+    race(table, row, contenders, rounds, also_settle=[partial(e.call, settle) for e in engines.values()])
+
+
+def race_decode(race, row, engines, prompt, count):
+    """Each turn takes `count` more tokens of one long answer."""
     contenders = {}
     for name, engine in engines.items():
-        if not isinstance(engine, peers.CTranslate2):
-            tokens = engine.tokens(prompt, (ROUNDS + 1) * count + 1)
-            next(tokens)
-            contenders[name] = lambda tokens=tokens: list(islice(tokens, count)), count
+        if engine.kind is not peers.CTranslate2:
+            engine.call(peers.begin, prompt, (ROUNDS + 1) * count + 1)
+            contenders[name] = partial(engine.call, peers.take, count), count
         elif len(prompt) == 1:
-            contenders[name] = lambda engine=engine: engine.tokens(prompt, count), count
-    return contenders
+            contenders[name] = partial(engine.call, peers.begin, prompt, count), count
+    if len(prompt) == 1:
+        contenders[CEILING] = ceiling.reader(), ceiling.BYTES / engines[OURS].call(peers.weight_bytes)
+    race_engines(race, "decode", row, engines, contenders)
 
 
 def bench_decode(race, engines):
-    contenders = decoders(engines, [100], 32)
-    race(
-        "decode",
-        "SmolLM2-135M",
-        {**contenders, CEILING: (ceiling.reader(), ceiling.BYTES / engines[OURS].model.nbytes)},
-        ROUNDS,
-    )
+    race_decode(race, "SmolLM2-135M", engines, [100], 24)
 
 
 def bench_decode_after_2048_tokens(race, engines, rng):
-    race(
-        "decode",
-        "SmolLM2-135M, after 2048 tokens",
-        decoders(engines, rng.integers(100, 40000, 2048).tolist(), 16),
-        ROUNDS,
-    )
+    race_decode(race, "SmolLM2-135M, after 2048 tokens", engines, rng.integers(100, 40000, 2048).tolist(), 12)
 
 
 def bench_prefill(race, engines, rng):
     prompt = rng.integers(100, 40000, 512).tolist()
-    race(
-        "prefill",
-        "SmolLM2-135M, 512 tokens",
-        {name: (lambda e=e: next(e.tokens(prompt, 1)), 512) for name, e in engines.items()},
-        7,
-    )
+    contenders = {
+        name: (partial(engine.call, peers.begin, prompt, 1), 512) for name, engine in engines.items()
+    }
+    race_engines(race, "prefill", "SmolLM2-135M, 512 tokens", engines, contenders, 7)
 
 
-def bench_decode_1b(race, scratch):
+@pytest.fixture
+def engines_1b(scratch):
     folder = peers.synthetic_llama(scratch / "model", width=2048, layers=16, heads=32, kv_heads=8, inner=8192)
-    engines = {OURS: peers.Octavo(folder), **llama_cpp_engines(folder, scratch)}
+    yield from closing({OURS: peers.Isolated(peers.Octavo, folder), **llama_cpp_engines(folder, scratch)})
+
+
+def bench_decode_1b(race, engines_1b):
     os.sync()
-    limit = ceiling.reader(), ceiling.BYTES / engines[OURS].model.nbytes
-    race("decode", "synthetic 1.2B Llama", {**decoders(engines, [100], 6), CEILING: limit}, ROUNDS)
+    race_decode(race, "synthetic 1.2B Llama", engines_1b, [100], 6)
 
 
 def bench_queued_requests(race, smol):

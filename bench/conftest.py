@@ -35,19 +35,23 @@ def race(benchmark):
     pytest-benchmark times the first; the others run, and are timed, before each of its rounds.
     """
 
-    def run(table, row, contenders, rounds=9):
+    def run(table, row, contenders, rounds=9, also_settle=()):
         (first, (call, work)), *others = contenders.items()
         rates = {name: [] for name in contenders}
         for warm_up, _ in contenders.values():
             warm_up()
 
+        def quiet():
+            for wait in (settle, *also_settle):
+                wait()
+
         def take_turns():
             for name, (other, amount) in others:
-                settle()
+                quiet()
                 start = time.perf_counter()
                 other()
                 rates[name].append(amount / (time.perf_counter() - start))
-            settle()
+            quiet()
 
         benchmark.pedantic(call, setup=take_turns, rounds=rounds)
         rates[first] = [work / seconds for seconds in benchmark.stats.stats.data]

@@ -1,7 +1,11 @@
 """Whole-model peers behind one interface, and the checkpoints that they need."""
 
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import llama_cpp
@@ -95,7 +99,48 @@ def write_gguf(folder, path):
     return path
 
 
-# Each engine has `tokens(prompt)`, an iterator of greedy tokens, and `logits(ids)`.
+class Isolated:
+    """An engine in a process of its own. Beside another library's OpenMP threads, libgomp stops spinning at
+    its barriers, which costs llama.cpp a fifth of its speed.
+
+    An engine has `logits(ids)`, and `tokens(prompt, most)`, an iterator of greedy tokens.
+    """
+
+    def __init__(self, kind, *args, **options):
+        self.kind, self._process = kind, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.call(_create, kind, args, options)
+
+    def call(self, function, *args):
+        return self._process.submit(function, *args).result()
+
+    def close(self):
+        self._process.shutdown()
+
+
+_held = SimpleNamespace()  # in an engine's process
+
+
+def _create(kind, args, options):
+    torch.set_num_threads(ov.get_num_threads())
+    _held.engine = kind(*args, **options)
+
+
+def logits(ids):
+    return _held.engine.logits(ids)
+
+
+def weight_bytes():
+    return _held.engine.model.nbytes
+
+
+def begin(prompt, most):
+    """Start an answer, and take its first token."""
+    _held.tokens = _held.engine.tokens(prompt, most)
+    next(_held.tokens)
+
+
+def take(count):
+    assert len(list(islice(_held.tokens, count))) == count
 
 
 class Octavo:

@@ -154,6 +154,7 @@ def introduction(results):
         "# Benchmarks\n\n"
         f"`make bench` writes this page. These figures are from {ov.get_num_threads()} threads of an {cpu} "
         f"({instruction_set()}), with {', '.join(map(installed, PACKAGES))}.\n\n"
+        "Each whole-model engine has a process of its own. "
         "Contenders are checked, then take turns on the same threads for several rounds, and each peer is "
         "shown at its best setting. A figure is a median, and ± is half the interquartile range. In "
         "brackets is the median, over the rounds, of Octavo's figure divided by that column's. On a shared "
