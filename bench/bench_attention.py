@@ -97,6 +97,24 @@ def bench_decode_options(race, rng, row, keys, cache_options, options):
     )
 
 
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["tokens first", "heads first"])
+def bench_wrapped_arrays(race, rng, axes):
+    q, k, v = operands(rng, 1, 4096)
+    plain, count = decoder(q, k, v)
+    caches = [
+        ov.KVCache.wrap(
+            *(x.transpose(axes).astype(np.float16, order="C").transpose(axes) for x in (k, v)), 4096
+        )
+        for _ in range(count)
+    ]
+
+    def wrapped():
+        return [ov.fused_attention(q, cache=cache) for cache in caches]
+
+    row = f"the caller's arrays, {'tokens' if axes[1] == 1 else 'heads'} first, 4096 keys"
+    race("options", row, {OURS: (wrapped, count), "plain": (plain, count)})
+
+
 def bench_a_window_skips_hidden_keys(race, rng):
     long, short = (decoder(*operands(rng, 1, keys), window=512) for keys in (32768, 4096))
     race(

@@ -100,8 +100,8 @@ def write_gguf(folder, path):
 
 
 class Isolated:
-    """An engine in a process of its own. Beside another library's OpenMP threads, libgomp stops spinning at
-    its barriers, which costs llama.cpp a fifth of its speed.
+    """An engine in a process of its own. Sharing one with the other engines' thread pools cost llama.cpp
+    a fifth of its speed.
 
     An engine has `logits(ids)`, and `tokens(prompt, most)`, an iterator of greedy tokens.
     """

@@ -100,8 +100,11 @@ def test_import_compiles_and_starts_nothing(tmp_path):
     assert finish(start(code, tmp_path))[0] == ["1"]
 
 
-def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng):
-    from octavo.core.cpu.jit import libraries
+def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng, monkeypatch):
+    from octavo.core.cpu.jit import Kernel
+
+    used, address = set(), Kernel.__getitem__  # other tests may have compiled everything already
+    monkeypatch.setattr(Kernel, "__getitem__", lambda *key: used.add(key) or address(*key))
 
     def exercise(m, k, layers, dtype, prepare):
         def array(*shape):
@@ -128,7 +131,7 @@ def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng):
         return x
 
     exercise(1, 32, 1, np.float32, np.asarray)
-    before = set(libraries)
+    before = set(used)
     for m in range(1, 21):
         exercise(
             m,
@@ -137,7 +140,7 @@ def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng):
             (np.float32, np.float16, BF16)[m % 3],
             (read_only, np.asfortranarray, lambda x: x[..., ::-1])[m // 3 % 3],
         )
-    assert set(libraries) == before
+    assert used == before
 
 
 @pytest.mark.process

@@ -47,11 +47,15 @@ def _tile(left: Rows, right: Right, out: Rows, fresh: bool, rows: Const, cols: C
     coming_step, coming_panel = (piece, right.depth * piece) if dense else (right.step, right.panel_stride)
     for col in range(0, right.width, cols):
         at, coming = right.at + col // PANEL * right.panel_stride, right.coming + col // PANEL * coming_panel
+        if (
+            not dense and dtype != F32
+        ):  # panels that share cache lines fetch the even and the odd rows in turn
+            coming = coming + col // PANEL % 2 * right.step
         sums = zeros(rows, cols, float32) if fresh else load_rows(out.at + col, out.stride, rows, cols)
         for i in range(0, right.depth - 1, 2):
             if rows <= FEW_ROWS:
                 prefetch(coming)
-                if dtype == F32 or not dense:
+                if dtype == F32:
                     prefetch(coming + coming_step)
             first = load_floats(at, right.panel_stride, cols, dtype)
             sums = fma(load_rows(left.at + i, left.stride, rows, 1), first, sums)

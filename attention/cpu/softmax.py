@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from numba import float32, int32
+from numba import float32, int32, uint8
 
 from octavo.attention.args import K_SCALE, OUTLIERS, V_SCALE, Scoring
 from octavo.attention.cpu.access import head_at
@@ -45,8 +45,9 @@ def restore_keys(scores: Pointer, lo: int, hi: int, meta: Pointer, q: Pointer) -
     for i in range(lo & -PANEL, hi, PANEL):
         s = load(scores + i, PANEL) * load(meta + (K_SCALE * TILE + i), PANEL)
         for word in range(OUTLIERS, V_SCALE):
-            outlier = load(cast(meta, int32) + (word * TILE + i), PANEL)
-            s = fma(gather(q, outlier & 0xFF), view(outlier & ~0xFF, float32), s)
+            words = cast(meta, int32) + (word * TILE + i)
+            channels = gather(q, cast(words, uint8), 4, PANEL)  # by each word's low byte
+            s = fma(channels, view(load(words, PANEL) & ~0xFF, float32), s)
         store(scores + i, s)
 
 

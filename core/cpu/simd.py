@@ -288,15 +288,15 @@ def load_panels(pointer: Any, stride: Any, cols: Any) -> Definition:
 
 
 @primitive
-def gather(pointer: Any, indices: Any) -> Definition:
-    """One row: `pointer[i]` for each i of a row of indices."""
-    result = TileType(pointer.dtype, 1, indices.cols)
+def gather(pointer: Any, indices: Any, stride: Any, cols: Any) -> Definition:
+    """One row: `pointer[indices[stride * lane]]`. Unsigned indices in memory cost less than those in a tile."""
+    result = TileType(pointer.dtype, 1, cols.literal_value)
 
-    def emit(builder: Any, at: Any, values: Any) -> Any:
-        (index,), row = indices.split(builder, values), result.vector(ir.Undefined)
-        for lane in map(I32, range(result.cols)):
-            element = builder.load(builder.gep(at, [builder.extract_element(index, lane)]))
-            row = builder.insert_element(row, element, lane)
+    def emit(builder: Any, at: Any, first: Any, *_: Any) -> Any:
+        row = result.vector(ir.Undefined)
+        for lane in range(result.cols):
+            index = builder.zext(builder.load(builder.gep(first, [I64(stride.literal_value * lane)])), I64)
+            row = builder.insert_element(row, builder.load(builder.gep(at, [index])), I32(lane))
         return result.join(builder, [row])
 
     return result, emit
