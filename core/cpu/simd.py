@@ -178,7 +178,7 @@ def dot_pairs(a: Any, b: Any, c: Any) -> Definition:
             initialize_native_asmparser()
             text, operands = ("vpdpwssd", "=v,v,v,0") if AVX512 else ("{vex} vpdpwssd", "=x,x,x,0")
             signature = ir.FunctionType(z.type, [z.type] * 3)
-            return builder.asm(signature, f"{text} $2, $1, $0", operands, [x, y, z], side_effect=True)
+            return builder.asm(signature, f"{text} $2, $1, $0", operands, [x, y, z], side_effect=False)
         narrow, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
         product = builder.mul(*(builder.sext(builder.bitcast(v, narrow), wide) for v in (x, y)))
         low, high = (_pick(builder, product, range(i, 2 * LANES, 2)) for i in (0, 1))
@@ -289,7 +289,7 @@ def load_panels(pointer: Any, stride: Any, cols: Any) -> Definition:
 
 @primitive
 def gather(pointer: Any, indices: Any, stride: Any, cols: Any) -> Definition:
-    """One row: `pointer[indices[stride * lane]]`. Unsigned indices in memory cost less than those in a tile."""
+    """One row: `pointer[indices[stride * lane]]`. The indices are unsigned."""
     result = TileType(pointer.dtype, 1, cols.literal_value)
 
     def emit(builder: Any, at: Any, first: Any, *_: Any) -> Any:
