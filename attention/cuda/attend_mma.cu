@@ -156,7 +156,8 @@ DEVICE float exponentiate(Row& x, Softmax& state) {
   return decay;
 }
 
-KERNEL __launch_bounds__(THREADS) attend_mma(const PlanArgs p) {
+// Shared memory limits the resident blocks. Left to guess their number, ptxas spills to fit one more.
+KERNEL __launch_bounds__(THREADS, 1) attend_mma(const PlanArgs p) {
   const AttendArgs& a = p.call;
   const Block b = find_block(p, ROWS);
   if (b.rows <= 0) return;
