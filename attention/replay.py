@@ -17,7 +17,7 @@ _PLAIN = (type(None), bool, int, float)
 
 def replay_key(q: Any, k: Any, v: Any, cache: Any, rope: Any, *scalars: Any) -> Any:
     """All that checks and planning depend on, but for the lengths; None if the call cannot be replayed."""
-    if type(cache) is not KVCache or cache._home is not CPU or not cache._layers[0].padded:
+    if type(cache) is not KVCache or cache._home is not CPU:
         return None
     if type(q) is not np.ndarray or q.ndim != 4 or not q.size or q.shape[1] > MAX_TOKENS:
         return None
@@ -26,6 +26,10 @@ def replay_key(q: Any, k: Any, v: Any, cache: Any, rope: Any, *scalars: Any) -> 
         if array is not None and type(array) is not np.ndarray:
             return None
         key.append(array if array is None else (array.shape, array.strides, array.dtype))
+    own = cache._layers[0]
+    if k is not None and not own.padded:  # the caller's arrays, which the new tokens must not overlap
+        if v is None or any(np.may_share_memory(a, b) for a in (q, k, v) for b in (own.k, own.v)):
+            return None
     for scalar in scalars:
         if type(scalar) not in _PLAIN:
             return None
@@ -64,5 +68,5 @@ class Repeat:
         with cache._growing(op, self._rows, self._counts) as past:
             self._table[:, Q_POSITION] = self._table[:, K_POSITION] = past
             self._table[:, KEYS] = past + self._new
-            self._replay(q, k, v, out)
+            self._replay.run(q, k, v, out)
         return out

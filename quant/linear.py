@@ -38,7 +38,7 @@ def linear(
     if (known := _replays.plans.get(key)) is not None:
         replay, shape = known
         y = np.empty(shape, x.dtype) if out is None else out
-        replay(x, y, bias, residual, qw._data, qw._scales)
+        replay.run(x, y, bias, residual, qw._data, qw._scales)
         return y
 
     op = "linear"

@@ -22,7 +22,14 @@ from octavo.attention.args import (
     Extent,
 )
 from octavo.attention.cpu.access import head_at, read_rotated
-from octavo.attention.cpu.operands import BUFFER_FLOATS, TILE, Buffers, carve_buffers, reach_tile
+from octavo.attention.cpu.operands import (
+    BUFFER_FLOATS,
+    TILE,
+    Buffers,
+    carve_buffers,
+    heads_interleave,
+    reach_tile,
+)
 from octavo.attention.cpu.products import FEW_ROWS, SCORES, TALL_ROWS, Rows, score, weigh
 from octavo.attention.cpu.softmax import Query, adjust, exponentiate, restore_keys, scale_for_values
 from octavo.attention.cpu.state import LARGEST, SUM, VALUES, clear, finish, fold
@@ -83,10 +90,25 @@ def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]
 
 
 @inline
-def _block(p: PlanArgs, task: int) -> Block:
+def _unit_and_split(p: PlanArgs, task: int) -> tuple[int, int]:
+    """Tasks follow memory: a head's tiles in turn, or a tile's heads if each token keeps its heads together."""
+    if not (p.splits and heads_interleave(p.call.store)):
+        return divmod(task, max(p.splits, 1))
+    heads = p.call.store.n_kv_heads
+    sequence, within = divmod(task, p.splits * heads)
+    return sequence * heads + within % heads, within // heads
+
+
+@inline
+def _part(p: PlanArgs, unit: int, split: int, row: int) -> Pointer:
+    return p.parts + ((unit * p.splits + split) * p.block_rows + row) * (VALUES + p.width)
+
+
+@inline
+def _block(p: PlanArgs, unit: int) -> Block:
     """A head's last rows come first: under a causal mask they take longest."""
     a = p.call
-    pair, block = divmod(task, p.blocks)
+    pair, block = divmod(unit, p.blocks)
     index, head = divmod(pair, a.store.n_kv_heads)
     sequence, first = a.sequences + index * FIELDS, (p.blocks - 1 - block) * p.block_rows
     return Block(index, sequence, head, first, min(p.block_rows, sequence[QUERIES] * a.group - first))
@@ -191,15 +213,17 @@ def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: C
     parts = scores + TALL_ROWS * SCORES
     q = parts + TALL_ROWS * stride
     states = q + (a.block_rows + TALL_ROWS) * stride
+    loaded = -1
     for task in range(first, last):
-        unit, split = divmod(task, max(a.splits, 1))
+        unit, split = _unit_and_split(a, task)
         b = _block(a, unit)
         if b.rows <= 0:
             continue
         few = b.rows <= IN_PLACE_ROWS and call.store.k.dtype == dtype
         buffers = carve_buffers(call.store, few, states + a.block_rows * stride, a.width)
-        if split == 0 or task == first:
+        if unit != loaded:
             _load_queries(call, b, q, stride)
+            loaded = unit
         lo, hi = _span(call, b)
         start = (lo // TILE + split) * TILE
         for r in range(0 if a.splits else b.rows):
@@ -214,7 +238,7 @@ def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: C
                 _attend_rows(call, rows, base, Rows(q + r * stride, stride), parts, scores, buffers, dtype)
                 if a.splits:
                     for i in range(0, rows.rows * stride, PANEL):
-                        store(a.parts + ((task * a.block_rows + r) * stride + i), load(parts + i, PANEL))
+                        store(_part(a, unit, split, r) + i, load(parts + i, PANEL))
                 else:
                     for i in range(rows.rows):
                         fold(states + (r + i) * stride, parts + i * stride, a.width)
@@ -225,12 +249,12 @@ def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: C
 
 @Kernel
 def fold_splits(a: PlanArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
-    state, stride = cast(scratch, float32), VALUES + a.width
+    state = cast(scratch, float32)
     for unit in range(first, last):
         b = _block(a, unit)
         lo, hi = _span(a.call, b)
         for r in range(b.rows):
             _begin(a.call, b, r, state, a.width)
             for split in range(-(-hi // TILE) - lo // TILE):
-                fold(state, a.parts + ((unit * a.splits + split) * a.block_rows + r) * stride, a.width)
+                fold(state, _part(a, unit, split, r), a.width)
             _write(a.call, b, r, state)

@@ -1,25 +1,25 @@
 """Reaching a tile of keys and values.
 
-A few rows read a cache in place, from a list of its blocks. Many rows, or a layout that the products cannot
-read, go through a float32 copy of the tile in the thread's scratch.
+A few rows read them in place, from a list of their blocks, and prefetch later blocks as they multiply. Many
+rows, or a layout that the products cannot read, go through a float32 copy of the tile in the thread's scratch.
 """
 
 from typing import NamedTuple
 
-from numba import float32, int64
+from numba import float32, int64, uint8, uint16
 
 from octavo.attention.args import BLOCK, MAX_HEAD_DIM, META_WORDS, Pool, Store
 from octavo.attention.cpu.access import locate, meta_at, slot_at
 from octavo.core.cpu.convert import fill, item_size, read_floats
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
-from octavo.core.cpu.simd import PANEL, load, load_rows, store, store_rows, transpose
-from octavo.core.cpu.target import LANES
-from octavo.core.dtypes import I8
+from octavo.core.cpu.simd import PANEL, load, load_rows_to, store, store_rows, transpose, view
+from octavo.core.dtypes import F32, I8
 
 TILE = 256  # keys are cut at multiples of this absolute position, by prefill and decode alike
 BLOCKS = TILE // BLOCK
 AHEAD = 4  # tokens that staging prefetches: a caller's may lie too far apart for the hardware to follow
+AHEAD_BYTES = 4096  # that reading in place prefetches, in whole blocks
 
 
 class Buffers(NamedTuple):
@@ -28,32 +28,49 @@ class Buffers(NamedTuple):
     keys_in_place: bool
     values_in_place: bool
     dim: int
-    value_step: int  # bytes between values that are read in place
+    key_step: int  # bytes between keys that are read in place; 0 if they are transposed already
+    value_step: int
+    ahead: int  # blocks
     keys: Pointer  # (block, dim, 16)
     values: Pointer  # (dim / 16, key, 16)
     meta: Pointer  # (META_WORDS, key)
-    blocks: Pointer  # addresses of the tile's key blocks, then of its value blocks, for reading in place
+    blocks: Pointer  # addresses of the tile's key blocks, and from 2 * BLOCKS on, of its value blocks
+    pieces: Pointer  # where each 32 elements of a block begin, in address order
     spare: Pointer  # BLOCK * MAX_HEAD_DIM floats
 
 
-BUFFER_FLOATS = 2 * TILE * MAX_HEAD_DIM + META_WORDS * TILE + 8 * BLOCKS + BLOCK * MAX_HEAD_DIM
+_LISTS = 8 * BLOCKS + MAX_HEAD_DIM  # in floats
+BUFFER_FLOATS = _LISTS + BLOCK * MAX_HEAD_DIM + META_WORDS * TILE + 2 * TILE * MAX_HEAD_DIM
 
 
 @inline
 def carve_buffers(s: Store, few_rows: bool, memory: Pointer, width: int) -> Buffers:
-    meta = memory + (8 * BLOCKS + BLOCK * MAX_HEAD_DIM)
-    keys = meta + META_WORDS * TILE
+    meta, pieces = memory + (_LISTS + BLOCK * MAX_HEAD_DIM), cast(memory, int64) + 4 * BLOCKS
+    keys, blocked, size = meta + META_WORDS * TILE, _keys_are_blocked(s), item_size(s.v.dtype)
+    columns, at, column = -(-s.head_dim // PANEL) * PANEL, 0, 0
+    for piece in range(columns // 2):
+        pieces[piece], column = at + column * size, column + 2 * PANEL
+        while column >= columns:
+            at, column = at + s.v.token_stride, column - columns
     return Buffers(
-        keys_in_place=few_rows and _keys_are_blocked(s),
-        values_in_place=few_rows and _values_are_rows(s),
+        keys_in_place=few_rows and (blocked or (_are_rows(s, s.k) and s.k.dtype != I8)),
+        values_in_place=few_rows and _are_rows(s, s.v),
         dim=s.head_dim,
+        key_step=0 if blocked else s.k.token_stride,
         value_step=s.v.token_stride,
+        ahead=min(-(-AHEAD_BYTES // (BLOCK * columns * size)), BLOCKS // 2),
         keys=keys,
         values=keys + TILE * width,
         meta=meta,
         blocks=cast(memory, int64),
-        spare=memory + 8 * BLOCKS,
+        pieces=pieces,
+        spare=memory + _LISTS,
     )
+
+
+@inline
+def heads_interleave(s: Store) -> bool:
+    return abs(s.v.head_stride) < abs(s.v.token_stride)
 
 
 @inline
@@ -63,25 +80,47 @@ def _keys_are_blocked(s: Store) -> bool:
 
 
 @inline
-def _values_are_rows(s: Store) -> bool:
+def _are_rows(s: Store, pool: Pool) -> bool:
     whole_blocks = address_of(s.pages) == 0 or s.page_size % BLOCK == 0
     whole_panels = s.padded != 0 or s.head_dim % PANEL == 0
-    return whole_blocks and whole_panels and s.v.dim_stride == item_size(s.v.dtype)
+    return (
+        whole_blocks and whole_panels and pool.dim_stride == item_size(pool.dtype) and pool.token_stride != 0
+    )
 
 
 @function
-def _list_blocks(
-    s: Store, row: int, head: int, base: int, lo: int, hi: int, keys: int, blocks: Pointer
-) -> None:
-    """Each block's address at its own index, and after the last the address that will be read next."""
-    first, stop = lo // BLOCK, -(-hi // BLOCK)
+def _list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
+    """Each block's address at its own index, and after the last those that will be read next."""
+    keys, values = b.blocks, b.blocks + 2 * BLOCKS
+    first, stop = max(lo - base, 0) // BLOCK, min(-(-(hi - base) // BLOCK), BLOCKS)
     for block in range(first, stop):
         page, slot = locate(s, row, base + block * BLOCK)
-        blocks[block] = address_of(slot_at(s.k, page, head, slot))
-        blocks[2 * BLOCKS + block] = address_of(slot_at(s.v, page, head, slot))
-    page, slot = locate(s, row, base + TILE if base + TILE < keys else base + lo)
-    blocks[stop] = blocks[2 * BLOCKS + first]
-    blocks[2 * BLOCKS + stop] = address_of(slot_at(s.k, page, head, slot))
+        keys[block] = address_of(slot_at(s.k, page, head, slot))
+        values[block] = address_of(slot_at(s.v, page, head, slot))
+    if heads_interleave(s):
+        head, token = (head + 1, base) if head + 1 < s.n_kv_heads else (0, base + TILE)
+        token = max(token, lo)
+    else:
+        head, token = (head, base + TILE) if base + TILE < hi else (head + 1, lo)
+    for i in range(b.ahead):
+        page, slot = locate(s, row, min(token + i * BLOCK, hi - 1) & -BLOCK)
+        values[stop + i] = address_of(slot_at(s.k, page, head, slot))
+        keys[stop + i] = values[first + i]
+
+
+@function
+def transpose_keys(at: Pointer, step: int, count: int, dim: int, block: Pointer, dtype: Const) -> None:
+    """Make a (dim, 16) block, in their own dtype, of `count` keys that lie `step` bytes apart."""
+    for group in range(4 if dtype == F32 else 2):
+        first = group * (4 if dtype == F32 else 8)
+        source, last = at + min(first, count - 1) * step, max(count - 1 - first, 0)
+        for d in range(0, dim, PANEL):
+            if dtype == F32:
+                words = view(load_rows_to(source + 4 * d, step, last, 4, 64), float32)
+                store_rows(block + (d * BLOCK + first), BLOCK, transpose(words))
+            else:
+                halves = view(load_rows_to(source + 2 * d, step, last, 8, 32), uint16)
+                store_rows(cast(block, uint16) + (d * BLOCK + first), BLOCK, transpose(halves))
 
 
 @inline
@@ -110,10 +149,7 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
                 )
             else:
                 fill(b.spare + i * padded, padded, float32(0))
-        for i in range(0, BLOCK, LANES):
-            for d in range(0, padded, LANES):
-                square = load_rows(b.spare + (i * padded + d), padded, LANES, LANES)
-                store_rows(target + (d * BLOCK + i), BLOCK, transpose(square))
+        transpose_keys(cast(b.spare, uint8), 4 * padded, BLOCK, dim, target, F32)
 
 
 @function
@@ -143,7 +179,7 @@ def reach_tile(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Bu
     """Make ready those of the keys lo..hi-1 that are in the tile from `base`."""
     start, stop = max(lo - base, 0), min(hi - base, TILE)
     if b.keys_in_place or b.values_in_place:
-        _list_blocks(s, row, head, base, start, stop, hi, b.blocks)
+        _list_blocks(s, row, head, base, lo, hi, b)
     if not b.keys_in_place:
         _stage_keys(s, row, head, base, start, stop, b)
     if not b.values_in_place:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from numba import float32, uint8
 
 from octavo.attention.args import BLOCK
-from octavo.attention.cpu.operands import BLOCKS, TILE, Buffers
+from octavo.attention.cpu.operands import BLOCKS, TILE, Buffers, transpose_keys
 from octavo.core.cpu.convert import item_size, load_floats
 from octavo.core.cpu.jit import Const, function, inline
-from octavo.core.cpu.pointers import Pointer, cast, prefetch
+from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
 from octavo.core.cpu.simd import PANEL, fma, load_rows, store_rows, zeros
 from octavo.core.cpu.target import TILE_COLS, TILE_ROWS
-from octavo.core.dtypes import F32
+from octavo.core.dtypes import F32, I8
 
 SCORES = TILE + PANEL  # floats from one row of scores to the next
 FEW_ROWS = 4  # the tallest tile that reads a cache in place
@@ -37,35 +37,43 @@ class Right(NamedTuple):
     panel_stride: int
     depth: int
     width: int
-    coming: Pointer  # the next operand of this shape, which is prefetched meanwhile
+    coming: Pointer  # a later block, which is prefetched meanwhile
+    pieces: Pointer  # its offsets, one for each two steps of a panel
+    pieces_step: int  # 0 if there is no such block
 
 
 @inline
 def _tile(left: Rows, right: Right, out: Rows, fresh: bool, rows: Const, cols: Const, dtype: Const) -> None:
-    piece = PANEL * item_size(dtype)
-    dense = right.step <= right.width * item_size(dtype) + piece  # then it is fetched in address order
-    coming_step, coming_panel = (piece, right.depth * piece) if dense else (right.step, right.panel_stride)
+    piece, end = right.pieces, address_of(left.at + (right.depth & -2))
     for col in range(0, right.width, cols):
-        at, coming = right.at + col // PANEL * right.panel_stride, right.coming + col // PANEL * coming_panel
-        if (
-            not dense and dtype != F32
-        ):  # panels that share cache lines fetch the even and the odd rows in turn
-            coming = coming + col // PANEL % 2 * right.step
+        terms, at = left.at, right.at + col // PANEL * right.panel_stride
         sums = zeros(rows, cols, float32) if fresh else load_rows(out.at + col, out.stride, rows, cols)
-        for i in range(0, right.depth - 1, 2):
+        while address_of(terms) != end:
             if rows <= FEW_ROWS:
-                prefetch(coming)
+                prefetch(right.coming + piece[0])
                 if dtype == F32:
-                    prefetch(coming + coming_step)
+                    prefetch(right.coming + (piece[0] + 64))
             first = load_floats(at, right.panel_stride, cols, dtype)
-            sums = fma(load_rows(left.at + i, left.stride, rows, 1), first, sums)
+            sums = fma(load_rows(terms, left.stride, rows, 1), first, sums)
             second = load_floats(at + right.step, right.panel_stride, cols, dtype)
-            sums = fma(load_rows(left.at + (i + 1), left.stride, rows, 1), second, sums)
-            at, coming = at + 2 * right.step, coming + 2 * coming_step
+            sums = fma(load_rows(terms + 1, left.stride, rows, 1), second, sums)
+            terms, at, piece = terms + 2, at + 2 * right.step, piece + right.pieces_step
         if right.depth & 1:
             last = load_floats(at, right.panel_stride, cols, dtype)
-            sums = fma(load_rows(left.at + (right.depth - 1), left.stride, rows, 1), last, sums)
+            sums = fma(load_rows(terms, left.stride, rows, 1), last, sums)
         store_rows(out.at + col, out.stride, sums)
+
+
+@inline
+def _coming(block: Pointer, b: Buffers, dtype: Const) -> Pointer:
+    """The block to prefetch while this one of the list is read. Rows that lie apart may end in a line that
+    no piece begins in, so those are fetched here.
+    """
+    at, size = cast(block[b.ahead], uint8), b.dim * item_size(dtype)
+    if b.value_step > size + 64:
+        for key in range(BLOCK):
+            prefetch(at + (key * b.value_step + size - 1))
+    return at
 
 
 @function
@@ -90,13 +98,17 @@ def score(q: Rows, rows: int, lo: int, hi: int, scores: Pointer, b: Buffers, dty
     """scores[:rows, lo:hi] = q @ keys.T, and garbage in the rest of the blocks that this touches."""
     if b.keys_in_place:
         for block in range(lo // BLOCK, -(-hi // BLOCK)):
-            at, coming = cast(b.blocks[block], uint8), cast(b.blocks[block + 1], uint8)
-            keys = Right(at, BLOCK * item_size(dtype), 0, b.dim, BLOCK, coming)
+            at, coming = cast(b.blocks[block], uint8), _coming(b.blocks + block, b, dtype)
+            if dtype != I8:  # noqa: SIM102
+                if b.key_step:
+                    transpose_keys(at, b.key_step, hi - block * BLOCK, b.dim, b.spare, dtype)
+                    at = cast(b.spare, uint8)
+            keys = Right(at, BLOCK * item_size(dtype), 0, b.dim, BLOCK, coming, b.pieces, 1)
             _multiply(q, keys, Rows(scores + block * BLOCK, SCORES), True, rows, dtype)
     else:
         start, padded = lo & -TILE_COLS, -(-b.dim // PANEL) * PANEL
         at = cast(b.keys + start * padded, uint8)
-        keys = Right(at, 4 * BLOCK, 4 * BLOCK * padded, b.dim, hi - start, at)
+        keys = Right(at, 4 * BLOCK, 4 * BLOCK * padded, b.dim, hi - start, at, b.pieces, 0)
         _multiply(q, keys, Rows(scores + start, SCORES), True, rows, F32)
 
 
@@ -107,13 +119,12 @@ def weigh(terms: Pointer, rows: int, lo: int, hi: int, out: Rows, b: Buffers, dt
         blocks = b.blocks + 2 * BLOCKS
         while lo < hi:
             block, offset = divmod(lo, BLOCK)
-            at, coming = cast(blocks[block], uint8) + offset * b.value_step, cast(blocks[block + 1], uint8)
-            values = Right(
-                at, b.value_step, PANEL * item_size(dtype), min(BLOCK - offset, hi - lo), b.dim, coming
-            )
+            at, depth = cast(blocks[block], uint8) + offset * b.value_step, min(BLOCK - offset, hi - lo)
+            coming = _coming(blocks + block, b, dtype)
+            values = Right(at, b.value_step, PANEL * item_size(dtype), depth, b.dim, coming, b.pieces, 1)
             _multiply(Rows(terms + lo, SCORES), values, out, False, rows, dtype)
             lo += values.depth
     elif lo < hi:
         at = cast(b.values + lo * PANEL, uint8)
-        values = Right(at, 4 * PANEL, 4 * PANEL * TILE, hi - lo, b.dim, at)
+        values = Right(at, 4 * PANEL, 4 * PANEL * TILE, hi - lo, b.dim, at, b.pieces, 0)
         _multiply(Rows(terms + lo, SCORES), values, out, False, rows, F32)

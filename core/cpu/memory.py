@@ -18,13 +18,13 @@ HUGE_PAGE = 2 << 20
 HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 SLAB = 32 * HUGE_PAGE
 SLAB_SIZES = range(16 << 10, SLAB // 8)
-_DATA_FIELD = object.__basicsize__  # an array's data pointer follows the object header (NumPy's C ABI)
+DATA_FIELD = object.__basicsize__  # an array's data pointer follows the object header (NumPy's C ABI)
 _read_pointer = ctypes.c_size_t.from_address
 
 
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, in a tenth of the time."""
-    return _read_pointer(id(array) + _DATA_FIELD).value
+    return _read_pointer(id(array) + DATA_FIELD).value
 
 
 def _huge_pages(size: int) -> tuple[mmap.mmap, int]:

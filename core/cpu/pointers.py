@@ -159,6 +159,14 @@ def atomic_swap(pointer: Any, new: Any) -> Definition:
 
 
 @primitive
+def atomic_replace(pointer: Any, old: Any, new: Any) -> Definition:
+    """Store `new` if the value is still `old`, and return whether it was."""
+    return types.boolean, lambda builder, *values: builder.extract_value(
+        builder.cmpxchg(*values, "seq_cst", "seq_cst"), 1
+    )
+
+
+@primitive
 def pause() -> Definition:
     """Tell the core that this is a spin loop."""
 

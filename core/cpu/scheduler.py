@@ -1,24 +1,42 @@
 """The compiled side of the thread pool: threads walk a table of steps and claim each step's tasks.
 
-A step ends when its tasks are done, whoever did them, so the caller alone can finish a table: a worker that
-is asleep, descheduled or missing costs time and nothing else. All of this runs without the GIL.
+Each thread starts on its own share of a step, so it reads memory in one run and knows what it will read next.
+Then it helps with the others' shares. A step ends when its tasks are done, whoever did them, so the caller
+alone can finish a table: a worker that is asleep, descheduled or missing costs time and nothing else. All of
+this runs without the GIL.
 """
 
-from numba import int64
+from numba import int64, uint8
 
 from octavo.core.cpu.jit import function, inline
-from octavo.core.cpu.pointers import Pointer, atomic_add, atomic_load, atomic_swap, call_address, cast, pause
+from octavo.core.cpu.pointers import (
+    Pointer,
+    address_of,
+    atomic_add,
+    atomic_load,
+    atomic_replace,
+    atomic_swap,
+    call_address,
+    cast,
+    pause,
+    prefetch,
+)
 
-LINE = 8  # words in a cache line: a step, or a worker's seat, has one to itself
+LINE = 8  # words in a cache line: a step, or a thread's seat, has one to itself
 
-# A step. A null KERNEL ends the table.
-KERNEL, ARGS, TASKS, LEAST, MOST, CLAIMED, DONE = range(7)
-# The board that a pool shares: two lines, then a seat for each worker.
-TABLE, EPOCH, STOP, WORKERS, ACQUIRE, RELEASE, YIELD = range(7)
+# A step.
+KERNEL, ARGS, TASKS, LEAST, MOST, STREAM, TASK_BYTES, DONE = range(8)
+# The line after the last step has a null KERNEL. A patch is (address of a pointer, offset of a tuple's item).
+PATCHES, N_PATCHES, DATA_FIELD = range(1, 4)
+# The board that a pool shares: two lines, the guesses, then a seat for each thread, the caller's first.
+TABLE, EPOCH, STOP, WORKERS, ACQUIRE, RELEASE, YIELD, GUESS = range(8)
 INSIDE = LINE
-SEATS = 2 * LINE
-ASLEEP, LOCK = range(2)
+GUESSES, GUESS_BITS = 2 * LINE, 12
+SEATS = GUESSES + (LINE << GUESS_BITS)
+ASLEEP, LOCK, CURSOR = range(3)
 
+STEP_SPAN = 1 << 40  # a cursor is STEP_SPAN * step + task, so it never goes back while a table runs
+WARM_BYTES = 128 << 10  # of the coming weights, which a waiting thread fetches: a part of any L2
 PAUSES = 2000  # 20 to 100 us of spinning before a waiting thread starts to offer its core
 YIELDS = 600  # about 200 us more before an idle worker sleeps: longer than the gap between two tokens
 
@@ -31,51 +49,124 @@ def _relax(board: Pointer, spins: int) -> None:
         call_address(board[YIELD], (0,))
 
 
+@inline
+def _shares(step: Pointer, threads: int) -> int:
+    return min(-(-step[TASKS] // max(step[LEAST], 1)), threads)
+
+
+@inline
+def _next_stream(step: Pointer) -> Pointer:
+    """The first step from this one on that streams, or else the closing line."""
+    while step[KERNEL] and not step[STREAM]:
+        step = step + LINE
+    return step
+
+
+@inline
+def _first_bytes(step: Pointer, me: int, threads: int) -> tuple[int, int]:
+    """The addresses that a thread will stream first in a step."""
+    shares = max(_shares(step, threads), 1)
+    start = step[STREAM] + step[TASKS] * me // shares * step[TASK_BYTES]
+    return start, start + min(step[TASKS] // shares * step[TASK_BYTES], WARM_BYTES if me < shares else 0)
+
+
+@inline
+def _fetch(start: int) -> int:
+    for line in range(0, 256, 64):
+        prefetch(cast(start, uint8) + line)
+    return start + 256
+
+
+@inline
+def _drain(step: Pointer, origin: int, cursor: Pointer, start: int, stop: int, scratch: int) -> None:
+    """Do what is unclaimed of the tasks start..stop-1, in ever shorter runs, so that all finish together."""
+    done, seen = 0, atomic_load(cursor)
+    while seen < origin + stop:
+        first = max(seen - origin, start)
+        last = min(first + min(max((stop - first) // 2, step[LEAST]), step[MOST]), stop)
+        if atomic_replace(cursor, seen, origin + last):
+            call_address(step[KERNEL], (step[ARGS], first, last, scratch))
+            done += last - first
+        seen = atomic_load(cursor)
+    if done:
+        atomic_add(step + DONE, done)
+
+
 @function
-def _walk(board: Pointer, table: int, scratch: int) -> None:
-    step = cast(table, int64)
-    shares = 2 * board[WORKERS] + 1
+def _walk(board: Pointer, table: int, me: int, scratch: int) -> None:
+    step, origin, threads = cast(table, int64), 0, board[WORKERS] + 1
+    coming, warm, cold = step, 0, 0  # the next step that streams, and the addresses still to fetch for it
     while step[KERNEL]:
-        tasks, done = step[TASKS], 0
-        claimed = atomic_load(step + CLAIMED)
-        while claimed < tasks:
-            # Long runs first, for the prefetchers, then ever shorter ones, so that all finish together.
-            size = min(max((tasks - claimed) // shares, step[LEAST]), step[MOST])
-            first = atomic_add(step + CLAIMED, size)
-            claimed = min(first + size, tasks)
-            if first < tasks:
-                call_address(step[KERNEL], (step[ARGS], first, claimed, scratch))
-                done += claimed - first
-        if done:
-            atomic_add(step + DONE, done)
+        tasks, shares = step[TASKS], _shares(step, threads)
+        for i in range(me, me + shares if me < shares else 0):
+            if i > me and atomic_load(step + DONE) == tasks:
+                break
+            share = i - shares if i >= shares else i
+            cursor = board + (SEATS + share * LINE + CURSOR)
+            _drain(step, origin, cursor, tasks * share // shares, tasks * (share + 1) // shares, scratch)
+        if address_of(coming) == address_of(step):
+            coming = _next_stream(step + LINE)
+            warm, cold = _first_bytes(coming, me, threads)
         spins = 0
         while atomic_load(step + DONE) < tasks:
-            _relax(board, spins)
-            spins += 1
-        step = step + LINE
+            if warm < cold:
+                warm = _fetch(warm)
+            else:
+                _relax(board, spins)
+                spins += 1
+        step, origin = step + LINE, origin + STEP_SPAN
 
 
 @inline
 def _wake(board: Pointer) -> None:
     atomic_add(board + EPOCH, 1)
-    for worker in range(board[WORKERS]):
+    for worker in range(1, board[WORKERS] + 1):
         seat = board + (SEATS + worker * LINE)
         if atomic_load(seat + ASLEEP) and atomic_swap(seat + ASLEEP, 0):
             call_address(board[RELEASE], (seat[LOCK],))
 
 
-def lead(board_address: int, table: int, scratch: int) -> None:
-    """Run a table with the board's workers. Returns once none of them can still be reading it."""
-    board, step = cast(board_address, int64), cast(table, int64)
+@inline
+def _rewind(step: Pointer, arrays: int) -> None:
+    """Mark every step as not begun, and point the patched arguments at the data of a tuple's arrays."""
     while step[KERNEL]:
-        step[CLAIMED] = step[DONE] = 0
+        step[DONE] = 0
         step = step + LINE
-    if board[WORKERS] == 0:
-        _walk(board, table, scratch)
+    for i in range(step[N_PATCHES]):
+        patch = cast(step[PATCHES], int64) + 2 * i
+        array = cast(arrays + patch[1], int64)[0]
+        cast(patch[0], int64)[0] = cast(array + step[DATA_FIELD], int64)[0]
+
+
+@inline
+def _learn(board: Pointer, step: Pointer) -> None:
+    """Note that this step followed the last table's, and guess that the same will follow it as before.
+
+    A decode loop in Python goes through its weights in one order, so workers can fetch the next while the
+    interpreter runs. A wrong guess costs nothing but that fetch: a prefetch never faults.
+    """
+    if step[KERNEL]:
+        for field in range(TASKS, DONE):
+            board[GUESSES + board[GUESS] + field] = step[field]
+        board[GUESS] = (step[STREAM] * 0x1E3779B97F4A7C15 >> 48) % (1 << GUESS_BITS) * LINE
+
+
+def lead(board_address: int, table: int, scratch: int, arrays: int) -> None:
+    """Run a table, alone if the board is null. Returns once no worker can still be reading it."""
+    board, step = cast(board_address, int64), cast(table, int64)
+    _rewind(step, arrays)
+    if not board_address:
+        while step[KERNEL]:
+            if step[TASKS]:
+                call_address(step[KERNEL], (step[ARGS], 0, step[TASKS], scratch))
+            step = step + LINE
         return
+    for thread in range(board[WORKERS] + 1):
+        board[SEATS + thread * LINE + CURSOR] = 0
+    _learn(board, _next_stream(step))
     atomic_swap(board + TABLE, table)
     _wake(board)
-    _walk(board, table, scratch)
+    _walk(board, table, 0, scratch)
     atomic_swap(board + TABLE, 0)
     spins = 0
     while atomic_load(board + INSIDE):
@@ -87,7 +178,7 @@ def serve(board_address: int, worker: int, scratch: int) -> None:
     """A worker's life: join each table that is posted, until STOP is set."""
     board = cast(board_address, int64)
     seat = board + (SEATS + worker * LINE)
-    seen = spins = 0
+    seen = spins = warm = cold = 0
     while not atomic_load(board + STOP):
         epoch = atomic_load(board + EPOCH)
         if epoch != seen:
@@ -95,8 +186,11 @@ def serve(board_address: int, worker: int, scratch: int) -> None:
             atomic_add(board + INSIDE, 1)
             table = atomic_load(board + TABLE)
             if table:
-                _walk(board, table, scratch)
+                _walk(board, table, worker, scratch)
             atomic_add(board + INSIDE, -1)
+            warm, cold = _first_bytes(board + (GUESSES + board[GUESS]), worker, board[WORKERS] + 1)
+        elif warm < cold:
+            warm = _fetch(warm)
         elif spins < PAUSES + YIELDS:
             _relax(board, spins)
             spins += 1

@@ -278,6 +278,19 @@ def load_rows(pointer: Any, stride: Any, rows: Any, cols: Any) -> Definition:
 
 
 @primitive
+def load_rows_to(pointer: Any, stride: Any, last: Any, rows: Any, cols: Any) -> Definition:
+    """As `load_rows`, but row `last` stands in for any after it, which need not exist."""
+    result = TileType(pointer.dtype, rows.literal_value, cols.literal_value)
+
+    def emit(builder: Any, at: Any, step: Any, end: Any, *_: Any) -> Any:
+        indices = (call_llvm(builder, "llvm.smin.i64", I64, I64(row), end) for row in range(result.rows))
+        places = (_vector_at(builder, at, builder.mul(step, index), result.vector) for index in indices)
+        return result.join(builder, (builder.load(place, align=1) for place in places))
+
+    return result, emit
+
+
+@primitive
 def load_panels(pointer: Any, stride: Any, cols: Any) -> Definition:
     """One row, put together from pieces of PANEL elements that lie `stride` apart."""
     result = TileType(pointer.dtype, 1, cols.literal_value)
@@ -323,20 +336,24 @@ def store_rows(pointer: Any, stride: Any, tile: Any) -> Definition:
 
 @primitive
 def transpose(tile: Any) -> Definition:
-    """Transpose a square tile: each of log2(n) rounds swaps the off-diagonal blocks of one size."""
-    n = tile.cols
-    assert tile.rows == n
+    """Transpose a tile whose columns are 16 bytes tall, by the interleaving that every target does cheaply.
+
+    Each round zips the top rows with the bottom ones, within squares that lie side by side.
+    """
+    n, squares = tile.rows, range(0, tile.cols, tile.rows)
+    assert n * tile.dtype.bitwidth == 128
+    result = TileType(tile.dtype, tile.cols, n)
+    zips = [
+        [s + half + i // 2 + i % 2 * tile.cols for s in squares for i in range(n)] for half in (0, n // 2)
+    ]
 
     def emit(builder: Any, value: Any) -> Any:
         rows = tile.split(builder, value)
-        for size in (1 << i for i in range(n.bit_length() - 1)):
-            for top in (row for row in range(n) if not row & size):
-                a, b = rows[top], rows[top + size]
-                rows[top] = _pick(builder, a, (n + c - size if c & size else c for c in range(n)), b)
-                rows[top + size] = _pick(builder, a, (n + c if c & size else c + size for c in range(n)), b)
-        return tile.join(builder, rows)
+        for _ in range(n.bit_length() - 1):
+            rows = [_pick(builder, rows[i], lanes, rows[i + n // 2]) for i in range(n // 2) for lanes in zips]
+        return result.join(builder, (_pick(builder, row, range(s, s + n)) for s in squares for row in rows))
 
-    return tile, emit
+    return result, emit
 
 
 def _reduction(tile: TileType, combine: Callable[..., Any]) -> Definition:

@@ -19,12 +19,12 @@ import numpy as np
 from octavo.core.cpu import scheduler
 from octavo.core.cpu.count import get_num_threads
 from octavo.core.cpu.jit import native
-from octavo.core.cpu.memory import address, aligned_zeros
-from octavo.core.cpu.scheduler import ACQUIRE, LINE, LOCK, RELEASE, SEATS, STOP, WORKERS, YIELD
+from octavo.core.cpu.memory import DATA_FIELD, address, aligned_zeros
+from octavo.core.cpu.scheduler import ACQUIRE, LINE, LOCK, RELEASE, SEATS, STOP, STREAM, WORKERS, YIELD
 from octavo.core.records import Record, pack, pointers
 
 SCRATCH_BYTES = 3 << 19  # for each thread; kernels assert that their blocks fit
-_ROW = struct.Struct("=5q24x")
+_ROW = struct.Struct("=7q8x")
 
 
 class Step(NamedTuple):
@@ -35,12 +35,14 @@ class Step(NamedTuple):
     tasks: int
     least: int = 1  # tasks worth a claim: a step with no more than this does not wake the pool
     most: int = 1 << 40  # the longest claim: 1 for tasks of very unequal cost
+    stream: np.ndarray | None = None  # what the tasks read from memory in order, `task_bytes` each
+    task_bytes: int = 0
 
 
 @cache
-def _entries() -> dict[str, Any]:
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # releases the GIL
-    return {name: signature(native(f"core_{name}", getattr(scheduler, name))) for name in ("lead", "serve")}
+def _entry(function: Any) -> Any:
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * function.__code__.co_argcount)  # releases the GIL
+    return signature(native(f"core_{function.__name__}", function))
 
 
 def _c_function(library: Any, name: str) -> int:
@@ -50,7 +52,7 @@ def _c_function(library: Any, name: str) -> int:
 class _Pool:
     def __init__(self, workers: int) -> None:
         self.size = workers
-        self._board = board = aligned_zeros((SEATS + workers * LINE,), np.int64)
+        self._board = board = aligned_zeros((SEATS + (workers + 1) * LINE,), np.int64)
         self.board = address(board)
         # Python's low-level locks need no GIL, and exist on every platform.
         board[ACQUIRE] = _c_function(ctypes.pythonapi, "PyThread_acquire_lock")
@@ -60,11 +62,11 @@ class _Pool:
         else:
             board[YIELD] = _c_function(ctypes.CDLL(None), "sched_yield")
         self._threads: list[threading.Thread] = []
-        for worker in range(workers):
+        for worker in range(1, workers + 1):
             lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", ctypes.pythonapi))()
             ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int)(int(board[ACQUIRE]))(lock, 1)
             board[SEATS + worker * LINE + LOCK] = lock
-            args = (_entries()["serve"], worker, aligned_zeros((SCRATCH_BYTES,), np.uint8))
+            args = (_entry(scheduler.serve), worker, aligned_zeros((SCRATCH_BYTES,), np.uint8))
             thread = threading.Thread(target=self._serve, args=args, name=f"octavo-{worker}", daemon=True)
             try:
                 thread.start()
@@ -79,7 +81,7 @@ class _Pool:
     def stop(self) -> None:
         self._board[STOP] = 1
         nothing = aligned_zeros((LINE,), np.int64)
-        _entries()["lead"](self.board, address(nothing), 0)  # wakes the sleepers
+        _entry(scheduler.lead)(self.board, address(nothing), 0, 0)  # wakes the sleepers
         for thread in self._threads:
             thread.join()
         free = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(("PyThread_free_lock", ctypes.pythonapi))
@@ -125,36 +127,39 @@ if hasattr(os, "register_at_fork"):
 
 
 class StepTable:
-    """Steps packed for `scheduler.lead`: a line for each, an empty line, then their arguments."""
+    """Steps packed for `scheduler.lead`: a line for each, a closing line, then their arguments."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._alive: Any = steps  # their records keep the arrays alive
+        self._lead = _entry(scheduler.lead)
         records = [pack(step.args, address) for step in steps]
         offset = _ROW.size * (len(steps) + 1)
         self._memory = memory = bytearray(offset + sum(map(len, records)) + _ROW.size)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._base = base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         row = -base % _ROW.size
         self._table = base + row
         self._parallel = False
-        self._offsets: list[int] = []  # of each step's arguments
+        self._arguments: list[int] = []  # the address of each step's
         offset += row
-        for (kernel, _, tasks, least, most), record in zip(steps, records, strict=True):
-            _ROW.pack_into(memory, row, kernel, base + offset, tasks, least, most)
+        for (kernel, _, tasks, least, most, stream, task_bytes), record in zip(steps, records, strict=True):
+            start = 0 if stream is None else address(stream)
+            _ROW.pack_into(memory, row, kernel, base + offset, tasks, least, most, start, task_bytes)
             memory[offset : offset + len(record)] = record
-            self._offsets.append(offset)
+            self._arguments.append(base + offset)
             row += _ROW.size
             offset += len(record)
             self._parallel |= tasks > least
 
-    def run(self) -> None:
-        lead = _entries()["lead"]
-        if not (self._parallel and _busy.acquire(blocking=False)):
-            lead(_alone.board, self._table, _caller.scratch)
+    def run(self, *arrays: Any) -> None:
+        """Only a Replay takes arrays."""
+        workers = get_num_threads() - 1 if self._parallel else 0
+        if not (self._parallel and _busy.acquire(False)):
+            self._lead(0, self._table, _caller.scratch, id(arrays))
             return
         try:
-            if _pool.size != get_num_threads() - 1:
-                _resize_pool(get_num_threads() - 1)
-            lead(_pool.board, self._table, _caller.scratch)
+            if _pool.size != workers:
+                _resize_pool(workers)
+            self._lead(workers and _pool.board, self._table, _caller.scratch, id(arrays))
         finally:
             _busy.release()
 
@@ -163,24 +168,21 @@ class Replay(StepTable):
     """Steps that can run again on other arrays of the same shapes, strides and dtypes.
 
     Building steps takes ten times as long as a small product. `arrays` are those to be replaced, each a
-    different object or None; a replay does not keep them alive.
+    different object or None; a replay does not keep them alive. The compiled code reads the new addresses
+    from the tuple of `run`'s arguments, by the C layouts of a tuple and an array.
     """
 
     def __init__(self, steps: Sequence[Step], arrays: Sequence[np.ndarray | None]) -> None:
         super().__init__(steps)
-        position = {id(array): index for index, array in enumerate(arrays) if array is not None}
-        self._words = memoryview(self._memory).cast("Q")
-        self._patches: list[tuple[int, int]] = []
-        self._alive = []
-        for step, offset in zip(steps, self._offsets, strict=True):
-            for slot, array in pointers(step.args):
-                if id(array) in position:
-                    self._patches.append((offset // 8 + slot, position[id(array)]))
+        items = {id(a): tuple.__basicsize__ + 8 * index for index, a in enumerate(arrays) if a is not None}
+        patches, self._alive = [], []
+        for index, (step, arguments) in enumerate(zip(steps, self._arguments, strict=True)):
+            places = [(arguments + 8 * slot, array) for slot, array in pointers(step.args)]
+            for place, array in [*places, (self._table + _ROW.size * index + 8 * STREAM, step.stream)]:
+                if id(array) in items:
+                    patches.append((place, items[id(array)]))
                 else:
                     self._alive.append(array)
-
-    def __call__(self, *arrays: Any) -> None:
-        words = self._words
-        for word, index in self._patches:
-            words[word] = address(arrays[index])
-        self.run()
+        self._patches = np.array(patches, np.int64)
+        closing = self._table - self._base + _ROW.size * len(steps)
+        _ROW.pack_into(self._memory, closing, 0, address(self._patches), len(patches), DATA_FIELD, 0, 0, 0)

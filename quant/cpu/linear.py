@@ -10,7 +10,6 @@ import numpy as np
 from numba import float32
 
 from octavo.core.cpu import target
-from octavo.core.cpu.convert import fill
 from octavo.core.cpu.count import get_num_threads
 from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, cast
@@ -32,9 +31,6 @@ BLOCK_ROWS = 120  # at most; a multiple of every TILE_ROWS
 MAX_UNITS = TOTALS // ROW_UNIT - 1  # a gate's partner columns may straddle one unit more
 SHORT_ROWS = min(4, TILE_ROWS)  # a second tile height, so that fewer rows are wasted
 PIECE_BYTES = 16384  # half of a 32 KiB L1
-SHORT_STREAM = (
-    1 << 20
-)  # bytes a thread; below it, restarting the stream for small claims costs more than it saves
 AHEAD = 1024  # bytes
 TOTALS_SIZE = (BLOCK_ROWS + 8) * TOTALS
 assert 4 * (2 * TOTALS_SIZE + 2 * TOTALS) <= SCRATCH_BYTES
@@ -69,11 +65,10 @@ def linear(
     args = ProductArgs(staged, weight, epilogue, m, block_rows, units)
     kernel = product_exact if exact else product_fast
     tasks, least = -(-m // block_rows) * units, 1 + 512 // (m * k + 1)
-    if m <= 2 and weight.data.nbytes <= threads * SHORT_STREAM:
-        least = max(least, -(-tasks // (3 * threads)))
+    stream = weight.data if tasks == units else None
     return [
         Step(stage_rows[int(exact)], StageArgs(matrix(x), k, staged), m, least=1 + 8192 // (k + 1)),
-        Step(kernel[code], args, tasks, least),
+        Step(kernel[code], args, tasks, least, stream=stream, task_bytes=2 * weight.panel_bytes),
     ]
 
 
@@ -99,7 +94,7 @@ def _reuse(
     x, w = a.x, a.weight
     tiles, step, across = -(-rows // TILE_ROWS), step_bytes(code), TILE_COLS // PANEL
     chunk = x.k if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
-    for start in range(0, x.k, max(chunk, 1)):
+    for start in range(0, max(x.k, 1), max(chunk, 1)):
         stop = min(start + chunk, x.k)
         size = (stop - start) // STEP * step
         for p in range(0, panels, across):
@@ -130,8 +125,6 @@ def _product(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Cons
             totals, begin = up if half else gate, half * e.width + col
             panel = begin // ROW_UNIT * 2
             panels = -(-(begin + count) // ROW_UNIT) * 2 - panel
-            for r in range(rows):
-                fill(totals + r * TOTALS, panels * PANEL, float32(0))
             if rows <= 2:
                 _stream(a, row, rows, panel, panels, totals, code, exact)
             else:

@@ -78,7 +78,7 @@ class Piece(NamedTuple):
 def multiply_tile(
     x: Staged, w: Packed, piece: Piece, totals: Pointer, rows: Const, cols: Const, code: Const, exact: Const
 ) -> None:
-    """totals[:rows, :cols] += the product of a piece."""
+    """Add the product of a piece to totals[:rows, :cols], which a piece that starts at 0 clears first."""
     row, panel, start, stop, ahead, ahead_step = piece
     stride, scales_stride = w.panel_bytes, w.groups * PANEL
     at = w.data + (panel * stride + start // STEP * step_bytes(code))
@@ -86,6 +86,8 @@ def multiply_tile(
     scales = w.scales + (panel * scales_stride + (start >> x.block_bits) * PANEL * (w.groups > 1))
     words = x.words + (row * x.stride + (start if exact else start >> 1))
     x_scales = x.scales + (row * x.blocks + (start >> x.block_bits))
+    if start == 0:
+        store_rows(totals, TOTALS, zeros(rows, cols, float32))
     while start < stop:
         end = min(start + (1 << x.block_bits), stop)
         if exact:  # noqa: SIM108 (the branches differ in type)
