@@ -91,7 +91,7 @@ def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]
 
 @inline
 def _unit_and_split(p: PlanArgs, task: int) -> tuple[int, int]:
-    """Tasks follow memory: a head's tiles in turn, or a tile's heads if each token keeps its heads together."""
+    """Tasks follow memory: a head's tiles in turn, or a tile's heads if a token keeps its heads together."""
     if not (p.splits and heads_interleave(p.call.store)):
         return divmod(task, max(p.splits, 1))
     heads = p.call.store.n_kv_heads

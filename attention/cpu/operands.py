@@ -1,7 +1,7 @@
 """Reaching a tile of keys and values.
 
 A few rows read them in place, from a list of their blocks, and prefetch later blocks as they multiply. Many
-rows, or a layout that the products cannot read, go through a float32 copy of the tile in the thread's scratch.
+rows, or a layout that the products cannot read, go through a float32 copy of the tile in scratch.
 """
 
 from typing import NamedTuple
