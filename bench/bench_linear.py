@@ -22,13 +22,18 @@ def copies(nbytes):
 
 
 def nbits_session(qw, count):
-    """One graph of `count` products, so that ONNX Runtime pays for one call only."""
+    """One graph of `count` products, so that ONNX Runtime pays for one call only.
+
+    Each has its rows in another order. Equal weights would share one packed copy, which stays in cache.
+    """
     packed, scales, attributes = to_matmul_nbits(qw)
     nodes, weights, outputs = [], [], []
     for i in range(count):
         weights += [
-            onnx.numpy_helper.from_array(packed, f"b{i}"),
-            onnx.numpy_helper.from_array(scales, f"s{i}"),
+            onnx.numpy_helper.from_array(np.roll(packed, i, axis=0), f"b{i}"),
+            onnx.numpy_helper.from_array(
+                np.roll(scales.reshape(len(packed), -1), i, axis=0).ravel(), f"s{i}"
+            ),
         ]
         nodes.append(
             onnx.helper.make_node(
