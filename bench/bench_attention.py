@@ -51,7 +51,7 @@ def bench_decode(race, rng, keys):
                 lambda x=query, kv=pairs: [sdpa(x, *p, enable_gqa=True) for p in kv],
                 count,
             )
-    contenders[CEILING] = ceiling.reader(), ceiling.BYTES / (keys * KV_HEADS * DIM * 4)
+    contenders |= ceiling.contenders(CEILING, keys * KV_HEADS * DIM * 4)
     race("decode attention", f"{keys} keys", contenders, rounds=7)
 
 

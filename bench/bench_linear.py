@@ -106,8 +106,8 @@ def bench_few_rows(race, rng, shape, m):
         return
     contenders = held.contenders(x, n * k / 1e9)
     # The ceiling is for codes and scales together, so it is scaled to the share that is codes.
-    contenders[CEILING] = ceiling.reader(), ceiling.BYTES / 1e9 * n * k / held.grouped[0].nbytes
-    contenders[f"{CEILING}, per row"] = ceiling.reader(), ceiling.BYTES / 1e9 * n * k / held.per_row[0].nbytes
+    for name, ours in ((CEILING, held.grouped), (f"{CEILING}, per row", held.per_row)):
+        contenders |= ceiling.contenders(name, 1e9 * ours[0].nbytes / (n * k))
     race("one row", f"{n} x {k}", contenders, rounds=21)
 
 

@@ -92,7 +92,7 @@ def race_decode(race, row, engines, prompt, count):
         elif len(prompt) == 1:
             contenders[name] = partial(engine.call, peers.begin, prompt, count), count
     if len(prompt) == 1:
-        contenders[CEILING] = ceiling.reader(), ceiling.BYTES / engines[OURS].call(peers.weight_bytes)
+        contenders |= ceiling.contenders(CEILING, engines[OURS].call(peers.weight_bytes))
     race_engines(race, "decode", row, engines, contenders)
 
 

@@ -15,13 +15,15 @@ from octavo.core.records import Ints
 
 BYTES = 256 << 20
 TASK_WORDS = 16384
-STREAMS = 4  # with a prefetch 1 KiB ahead: the fastest of 1 to 8 streams and of 0 to 4 KiB
+STREAMS = 4  # the fastest of 1 to 8
+AHEAD = (0, 1024)  # bytes to prefetch: the best on Zen 4, and on Zen 3
 WIDTH = STREAMS * PANEL
 
 
 class ReadArgs(NamedTuple):
     words: Ints
     sums: Ints
+    ahead: int
 
 
 @Kernel
@@ -30,18 +32,24 @@ def read(a: ReadArgs, first: int, last: int, scratch: Pointer, variant: Const) -
     total = zeros(1, WIDTH, int32)
     for i in range(0, run, PANEL):
         for stream in range(STREAMS):
-            prefetch(words + (stream * run + i + 256))
+            prefetch(words + (stream * run + i + a.ahead))
         total = total + load_panels(words + i, run, WIDTH)
     a.sums[first] = reduce_sum(total)
 
 
 @cache
-def reader():
-    """A call that reads BYTES."""
+def _readers():
     words = CPU.zeros((BYTES // 4,), np.int32)
     words[:] = 1
-    sums = np.zeros(len(words) // TASK_WORDS, np.int32)
-    program = CPU.program([Step(read[0], ReadArgs(words, sums), len(sums))])
-    program.run()
-    assert sums.sum() == len(words)
-    return program.run
+    readers = {}
+    for ahead in AHEAD:
+        sums = np.zeros(len(words) // TASK_WORDS, np.int32)
+        readers[ahead] = CPU.program([Step(read[0], ReadArgs(words, sums, ahead // 4), len(sums))]).run
+        readers[ahead]()
+        assert sums.sum() == len(words)
+    return readers
+
+
+def contenders(name, unit):
+    """The ceiling at each setting, for work that must read `unit` bytes."""
+    return {f"{name} | {ahead} ahead": (call, BYTES / unit) for ahead, call in _readers().items()}

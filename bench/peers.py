@@ -100,8 +100,7 @@ def write_gguf(folder, path):
 
 
 class Isolated:
-    """An engine in a process of its own. Sharing one with the other engines' thread pools cost llama.cpp
-    a fifth of its speed.
+    """An engine in a process of its own. llama.cpp is slower beside other engines' thread pools.
 
     An engine has `logits(ids)`, and `tokens(prompt, most)`, an iterator of greedy tokens.
     """

@@ -44,11 +44,10 @@ from octavo.core.device import Workspace
 from octavo.core.dtypes import F32, F64, I8
 from octavo.core.records import Floats
 
-BLOCK_ROWS = 384  # at most; they share the cost of staging a tile from memory
+BLOCK_FLOATS = 108_000  # at most, in the queries of a block, which share the cost of staging a tile
 IN_PLACE_ROWS = 12
 SPLIT_ROWS = 32  # at most, which bounds the states that a split keeps
-_ROW_FLOATS = VALUES + MAX_HEAD_DIM
-assert 4 * (BUFFER_FLOATS + (2 * BLOCK_ROWS + 3 * TALL_ROWS + 1) * _ROW_FLOATS) <= SCRATCH_BYTES
+assert 4 * (BUFFER_FLOATS + 2 * BLOCK_FLOATS + (3 * TALL_ROWS + 1) * (VALUES + MAX_HEAD_DIM)) <= SCRATCH_BYTES
 
 
 class PlanArgs(NamedTuple):
@@ -83,8 +82,9 @@ def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]
         parts = workspace.array("attention parts", (pairs, tiles, rows, VALUES + width), np.float32)
         plan = PlanArgs(args, width, rows, 1, tiles, parts)
         return [Step(kernel, plan, pairs * tiles), Step(second, plan, pairs, least=1 + 64 // (tiles * rows))]
-    blocks = max(-(-rows // BLOCK_ROWS), min(-(-4 * threads // pairs), -(-rows // SPLIT_ROWS)))
-    block_rows = min(-(-rows // (blocks * TALL_ROWS)) * TALL_ROWS, BLOCK_ROWS)
+    tallest = BLOCK_FLOATS // ((VALUES + width) * TALL_ROWS) * TALL_ROWS
+    blocks = max(-(-rows // tallest), min(-(-4 * threads // pairs), -(-rows // SPLIT_ROWS)))
+    block_rows = -(-rows // (blocks * TALL_ROWS)) * TALL_ROWS
     plan = PlanArgs(args, width, block_rows, -(-rows // block_rows), 0, None)
     return [Step(kernel, plan, pairs * plan.blocks, most=1)]
 

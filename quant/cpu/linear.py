@@ -31,7 +31,7 @@ BLOCK_ROWS = 120  # at most; a multiple of every TILE_ROWS
 MAX_UNITS = TOTALS // ROW_UNIT - 1  # a gate's partner columns may straddle one unit more
 SHORT_ROWS = min(4, TILE_ROWS)  # a second tile height, so that fewer rows are wasted
 PIECE_BYTES = 16384  # half of a 32 KiB L1
-AHEAD = 1024  # bytes
+AHEAD = 512  # bytes. Twice this was no faster on Zen 3, and slower on Zen 4
 TOTALS_SIZE = (BLOCK_ROWS + 8) * TOTALS
 assert 4 * (2 * TOTALS_SIZE + 2 * TOTALS) <= SCRATCH_BYTES
 
