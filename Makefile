@@ -23,7 +23,7 @@ lint: $(VENV)/installed-dev
 # The two variables pin OpenBLAS to an old kernel where they are set, which would weaken NumPy as a peer.
 bench: $(VENV)/installed-bench
 	mkdir -p build
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench --benchmark-json build/bench.json $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench --benchmark-json=build/bench.json $(ARGS)
 	$(BIN)/python -m bench.report build/bench.json $(if $(ARGS),,docs/benchmarks.md)
 
 $(VENV)/installed: setup.cfg
