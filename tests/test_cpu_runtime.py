@@ -236,6 +236,8 @@ def test_torch_tensors_are_used_in_place(rng, dtype):
     ("cpu", "features", "instruction", "register"),
     [
         ("haswell", "+avx2,+fma,+f16c", "vpmaddwd", "ymm"),
+        ("znver3", "+avx2,+fma,+f16c", "vpmaddwd", "ymm"),
+        ("znver4", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpwssd", "zmm"),
         ("alderlake", "+avx2,+fma,+f16c,+avxvnni", "vpdpwssd", "ymm"),
         ("icelake-server", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpwssd", "zmm"),
     ],

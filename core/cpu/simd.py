@@ -178,7 +178,8 @@ def dot_pairs(a: Any, b: Any, c: Any) -> Definition:
             initialize_native_asmparser()
             text, operands = ("vpdpwssd", "=v,v,v,0") if AVX512 else ("{vex} vpdpwssd", "=x,x,x,0")
             signature = ir.FunctionType(z.type, [z.type] * 3)
-            return builder.asm(signature, f"{text} $2, $1, $0", operands, [x, y, z], side_effect=False)
+            # Left free, LLVM hoists AVX-512's broadcasts until they spill; held in order, 16 registers do.
+            return builder.asm(signature, f"{text} $2, $1, $0", operands, [x, y, z], side_effect=AVX512)
         narrow, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
         product = builder.mul(*(builder.sext(builder.bitcast(v, narrow), wide) for v in (x, y)))
         low, high = (_pick(builder, product, range(i, 2 * LANES, 2)) for i in (0, 1))

@@ -13,6 +13,7 @@ from octavo.core.cpu import target
 from octavo.core.cpu.count import get_num_threads
 from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, cast
+from octavo.core.cpu.simd import load, store
 from octavo.core.cpu.target import TILE_COLS
 from octavo.core.cpu.threads import SCRATCH_BYTES, Step
 from octavo.core.device import Workspace
@@ -31,7 +32,9 @@ BLOCK_ROWS = 120  # at most; a multiple of every TILE_ROWS
 MAX_UNITS = TOTALS // ROW_UNIT - 1  # a gate's partner columns may straddle one unit more
 SHORT_ROWS = min(4, TILE_ROWS)  # a second tile height, so that fewer rows are wasted
 PIECE_BYTES = 16384  # half of a 32 KiB L1
-AHEAD = 512  # bytes. Twice this was no faster on Zen 3, and slower on Zen 4
+STREAM_ROWS = TILE_ROWS if TILE_COLS == ROW_UNIT else 2  # the tallest tile that is two panels wide
+AHEAD = 1024  # bytes to prefetch
+NEAR = 256 if target.AVX512 else AHEAD  # for one or two rows: the fastest on Zen 4, and on Zen 3
 TOTALS_SIZE = (BLOCK_ROWS + 8) * TOTALS
 assert 4 * (2 * TOTALS_SIZE + 2 * TOTALS) <= SCRATCH_BYTES
 
@@ -76,14 +79,25 @@ def linear(
 def _stream(
     a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const
 ) -> None:
-    """One or two rows against two panels at a time, which the memory system fetches as two streams."""
-    x, w = a.x, a.weight
-    for p in range(0, panels, 2):
-        piece = Piece(row, panel + p, 0, x.k, AHEAD, step_bytes(code))
+    """One tile of rows against two panels at a time, one from each half of the run.
+
+    That makes two long streams. Neighbouring panels would start a new one for every tile, which costs a weight
+    of 576 columns up to a quarter of its speed.
+    """
+    x, w, half, pair = a.x, a.weight, panels // 2, totals + STREAM_ROWS * TOTALS
+    for p in range(half):
+        piece = Piece(row, panel + p, half, 1, 0, x.k, NEAR if rows <= 2 else AHEAD, step_bytes(code))
         if rows == 1:
-            multiply_tile(x, w, piece, totals + p * PANEL, 1, ROW_UNIT, code, exact)
+            multiply_tile(x, w, piece, pair, 1, ROW_UNIT, code, exact)
+        elif rows == 2:
+            multiply_tile(x, w, piece, pair, 2, ROW_UNIT, code, exact)
+        elif rows <= SHORT_ROWS:
+            multiply_tile(x, w, piece, pair, SHORT_ROWS, TILE_COLS, code, exact)
         else:
-            multiply_tile(x, w, piece, totals + p * PANEL, 2, ROW_UNIT, code, exact)
+            multiply_tile(x, w, piece, pair, TILE_ROWS, TILE_COLS, code, exact)
+        for r in range(0, rows * TOTALS, TOTALS):
+            store(totals + (r + p * PANEL), load(pair + r, PANEL))
+            store(totals + (r + (half + p) * PANEL), load(pair + (r + PANEL), PANEL))
 
 
 @inline
@@ -102,7 +116,7 @@ def _reuse(
             r = 0
             for tile in range(tiles):
                 ahead = AHEAD if tiles == 1 else following + tile * size // tiles
-                piece = Piece(row + r, panel + p, start, stop, ahead, -(-step // tiles))
+                piece = Piece(row + r, panel + p, 1, across, start, stop, ahead, -(-step // tiles))
                 at = totals + (r * TOTALS + p * PANEL)
                 if rows - r <= (tiles - tile - 1) * TILE_ROWS + SHORT_ROWS:
                     multiply_tile(x, w, piece, at, SHORT_ROWS, TILE_COLS, code, exact)
@@ -125,7 +139,7 @@ def _product(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Cons
             totals, begin = up if half else gate, half * e.width + col
             panel = begin // ROW_UNIT * 2
             panels = -(-(begin + count) // ROW_UNIT) * 2 - panel
-            if rows <= 2:
+            if rows <= STREAM_ROWS:
                 _stream(a, row, rows, panel, panels, totals, code, exact)
             else:
                 _reuse(a, row, rows, panel, panels, totals, code, exact)

@@ -68,6 +68,8 @@ class Piece(NamedTuple):
 
     row: int
     panel: int
+    apart: int  # panels from one of a tile's to the next
+    onward: int  # and from this tile to the next
     start: int
     stop: int
     ahead: int  # bytes past its first weight from which to prefetch meanwhile
@@ -79,11 +81,12 @@ def multiply_tile(
     x: Staged, w: Packed, piece: Piece, totals: Pointer, rows: Const, cols: Const, code: Const, exact: Const
 ) -> None:
     """Add the product of a piece to totals[:rows, :cols], which a piece that starts at 0 clears first."""
-    row, panel, start, stop, ahead, ahead_step = piece
-    stride, scales_stride = w.panel_bytes, w.groups * PANEL
-    at = w.data + (panel * stride + start // STEP * step_bytes(code))
-    coming, panel_end = at + ahead, address_of(w.data) + (panel + 1) * stride
-    scales = w.scales + (panel * scales_stride + (start >> x.block_bits) * PANEL * (w.groups > 1))
+    row, panel, apart, onward, start, stop, ahead, ahead_step = piece
+    panel_scales = w.groups * PANEL
+    stride, scales_stride = apart * w.panel_bytes, apart * panel_scales
+    at = w.data + (panel * w.panel_bytes + start // STEP * step_bytes(code))
+    coming, panel_end = at + ahead, address_of(w.data) + (panel + 1) * w.panel_bytes
+    scales = w.scales + (panel * panel_scales + (start >> x.block_bits) * PANEL * (w.groups > 1))
     words = x.words + (row * x.stride + (start if exact else start >> 1))
     x_scales = x.scales + (row * x.blocks + (start >> x.block_bits))
     if start == 0:
@@ -120,9 +123,9 @@ def multiply_tile(
                 words = words + STEP // 2
             at, coming = at + step_bytes(code), coming + ahead_step
             if cols > PANEL and address_of(coming) == panel_end:
-                coming = coming + (cols // PANEL - 1) * stride  # on to the panels of the next tile
+                coming = coming + (onward - 1) * w.panel_bytes
         for p in range(cols // PANEL):
-            prefetch(scales + (p + cols // PANEL) * scales_stride)
+            prefetch(scales + (p * scales_stride + onward * panel_scales))
         w_scales, before = load_panels(scales, scales_stride, cols), load_rows(totals, TOTALS, rows, cols)
         if exact:
             after = fma(sums, w_scales, before)
