@@ -238,6 +238,7 @@ def test_torch_tensors_are_used_in_place(rng, dtype):
         ("haswell", "+avx2,+fma,+f16c", "vpmaddwd", "ymm"),
         ("znver3", "+avx2,+fma,+f16c", "vpmaddwd", "ymm"),
         ("znver4", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpwssd", "zmm"),
+        ("skylake-avx512", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl", "vpmaddwd", "zmm"),
         ("alderlake", "+avx2,+fma,+f16c,+avxvnni", "vpdpwssd", "ymm"),
         ("icelake-server", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpwssd", "zmm"),
     ],

@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from llvmlite.binding import initialize_native_asmparser
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from octavo.core.cpu.pointers import I32, I64, Definition, call_llvm, convert, llvm_type, primitive
-from octavo.core.cpu.target import ARM, AVX512, HAS_FMA, HAS_VNNI, LANES, X86
+from octavo.core.cpu.target import HAS_FMA
 
 Tile: TypeAlias = Any
 
@@ -51,16 +50,16 @@ class _TileModel(models.PrimitiveModel):
         super().__init__(manager, tile, ir.ArrayType(tile.vector, tile.rows))
 
 
-def _pick(builder: Any, vector: Any, lanes: Iterable[int], second: Any = None) -> Any:
+def pick_lanes(builder: Any, vector: Any, lanes: Iterable[int], second: Any = None) -> Any:
     lanes = list(lanes)
     return builder.shuffle_vector(vector, second or vector, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def _concatenate(builder: Any, vectors: list[Any]) -> Any:
+def concatenate(builder: Any, vectors: list[Any]) -> Any:
     """A power of two of equal vectors, end to end."""
     while len(vectors) > 1:
         lanes = range(2 * vectors[0].type.count)
-        vectors = [_pick(builder, a, lanes, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+        vectors = [pick_lanes(builder, a, lanes, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
     return vectors[0]
 
 
@@ -70,7 +69,7 @@ def _broadcast(builder: Any, value: Any, kind: Any, to: TileType) -> list[Any]:
     else:
         number = convert(builder, value, kind, to.dtype)
         rows = [builder.insert_element(ir.VectorType(number.type, 1)(ir.Undefined), number, I32(0))]
-    rows = [row if row.type.count == to.cols else _pick(builder, row, [0] * to.cols) for row in rows]
+    rows = [row if row.type.count == to.cols else pick_lanes(builder, row, [0] * to.cols) for row in rows]
     return rows * (to.rows // len(rows))
 
 
@@ -161,41 +160,6 @@ def fma(a: Any, b: Any, c: Any) -> Definition:
         if HAS_FMA:
             return call_llvm(builder, f"llvm.fma.v{kind.cols}f32", z.type, x, y, z)
         return builder.fadd(builder.fmul(x, y), z)
-
-    return _elementwise((a, b, c), row)
-
-
-@primitive
-def dot_pairs(a: Any, b: Any, c: Any) -> Definition:
-    """c + a.low * b.low + a.high * b.high, exactly, where each int32 of `a` and `b` holds two int16.
-
-    LLVM selects the portable pattern as vpmaddwd. It would fuse that into vpdpwssd on VNNI targets, but
-    splits it again in an unrolled loop, so there the instruction is named.
-    """
-
-    def register(builder: Any, x: Any, y: Any, z: Any) -> Any:
-        if HAS_VNNI:
-            initialize_native_asmparser()
-            text, operands = ("vpdpwssd", "=v,v,v,0") if AVX512 else ("{vex} vpdpwssd", "=x,x,x,0")
-            signature = ir.FunctionType(z.type, [z.type] * 3)
-            # Left free, LLVM hoists AVX-512's broadcasts until they spill; held in order, 16 registers do.
-            return builder.asm(signature, f"{text} $2, $1, $0", operands, [x, y, z], side_effect=AVX512)
-        narrow, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
-        product = builder.mul(*(builder.sext(builder.bitcast(v, narrow), wide) for v in (x, y)))
-        low, high = (_pick(builder, product, range(i, 2 * LANES, 2)) for i in (0, 1))
-        total = builder.add(builder.add(low, high), z)
-        if not (X86 or ARM):
-            return total
-        # An empty asm pins the sum. LLVM would otherwise regroup the integer additions of an unrolled loop
-        # into a tree, whose partial sums spill: that halved the speed.
-        pin = "=w,0" if ARM else "=v,0"
-        return builder.asm(ir.FunctionType(z.type, [z.type]), "", pin, [total], side_effect=True)
-
-    def row(builder: Any, kind: TileType, *vectors: Any) -> Any:
-        spans = (range(i, i + LANES) for i in range(0, kind.cols, LANES))
-        return _concatenate(
-            builder, [register(builder, *(_pick(builder, v, span) for v in vectors)) for span in spans]
-        )
 
     return _elementwise((a, b, c), row)
 
@@ -297,7 +261,7 @@ def load_panels(pointer: Any, stride: Any, cols: Any) -> Definition:
     result = TileType(pointer.dtype, 1, cols.literal_value)
     pieces = TileType(pointer.dtype, result.cols // PANEL, PANEL)
     return result, lambda builder, at, step, _: result.join(
-        builder, [_concatenate(builder, _load_rows(builder, at, step, pieces))]
+        builder, [concatenate(builder, _load_rows(builder, at, step, pieces))]
     )
 
 
@@ -351,8 +315,12 @@ def transpose(tile: Any) -> Definition:
     def emit(builder: Any, value: Any) -> Any:
         rows = tile.split(builder, value)
         for _ in range(n.bit_length() - 1):
-            rows = [_pick(builder, rows[i], lanes, rows[i + n // 2]) for i in range(n // 2) for lanes in zips]
-        return result.join(builder, (_pick(builder, row, range(s, s + n)) for s in squares for row in rows))
+            rows = [
+                pick_lanes(builder, rows[i], lanes, rows[i + n // 2]) for i in range(n // 2) for lanes in zips
+            ]
+        return result.join(
+            builder, (pick_lanes(builder, row, range(s, s + n)) for s in squares for row in rows)
+        )
 
     return result, emit
 
@@ -362,7 +330,10 @@ def _reduction(tile: TileType, combine: Callable[..., Any]) -> Definition:
         (row,) = tile.split(builder, value)
         while (n := row.type.count) > 1:
             row = combine(
-                builder, tile, _pick(builder, row, range(n // 2)), _pick(builder, row, range(n // 2, n))
+                builder,
+                tile,
+                pick_lanes(builder, row, range(n // 2)),
+                pick_lanes(builder, row, range(n // 2, n)),
             )
         return builder.extract_element(row, I32(0))
 

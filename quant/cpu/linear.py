@@ -81,8 +81,8 @@ def _stream(
 ) -> None:
     """One tile of rows against two panels at a time, one from each half of the run.
 
-    That makes two long streams. Neighbouring panels would start a new one for every tile, which costs a weight
-    of 576 columns up to a quarter of its speed.
+    That makes two long streams. Neighbouring panels would start a new one for every tile, which costs a
+    weight of 576 columns up to a quarter of its speed.
     """
     x, w, half, pair = a.x, a.weight, panels // 2, totals + STREAM_ROWS * TOTALS
     for p in range(half):

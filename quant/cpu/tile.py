@@ -13,13 +13,13 @@ from typing import NamedTuple
 from numba import float32, int8, int16, int32
 
 from octavo.core.cpu.convert import load_floats
+from octavo.core.cpu.dot import dot_pairs
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
 from octavo.core.cpu.simd import (
     PANEL,
     Tile,
     astype,
-    dot_pairs,
     fma,
     load_panels,
     load_rows,
@@ -110,16 +110,10 @@ def multiply_tile(
                     )
                 words = words + STEP
             else:  # written out: LLVM overrates the cost of this body, and would not unroll it
-                sums = dot_pairs(load_rows(words, x.stride, rows, 1), _pairs(at, stride, 0, cols, code), sums)
-                sums = dot_pairs(
-                    load_rows(words + 1, x.stride, rows, 1), _pairs(at, stride, 1, cols, code), sums
-                )
-                sums = dot_pairs(
-                    load_rows(words + 2, x.stride, rows, 1), _pairs(at, stride, 2, cols, code), sums
-                )
-                sums = dot_pairs(
-                    load_rows(words + 3, x.stride, rows, 1), _pairs(at, stride, 3, cols, code), sums
-                )
+                sums = dot_pairs(words, x.stride, _pairs(at, stride, 0, cols, code), sums)
+                sums = dot_pairs(words + 1, x.stride, _pairs(at, stride, 1, cols, code), sums)
+                sums = dot_pairs(words + 2, x.stride, _pairs(at, stride, 2, cols, code), sums)
+                sums = dot_pairs(words + 3, x.stride, _pairs(at, stride, 3, cols, code), sums)
                 words = words + STEP // 2
             at, coming = at + step_bytes(code), coming + ahead_step
             if cols > PANEL and address_of(coming) == panel_end:
