@@ -38,6 +38,9 @@ class Vocabulary:
 
         try:
             tokenizer = Tokenizer.from_str(self.files["tokenizer.json"].decode("utf-8-sig"))
+            if hasattr(tokenizer, "compile"):  # from tokenizers 1.0; transformers still installs 0.x
+                tokenizer.truncation = tokenizer.padding = None
+                return tokenizer.compile()
         except Exception as error:  # tokenizers raises no narrower type
             raise ValueError(f"{self._folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
         tokenizer.no_truncation()

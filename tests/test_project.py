@@ -125,7 +125,8 @@ def test_an_installed_copy_is_whole_and_generates(tmp_path, source):
         ):
             run("git", *command.split(), cwd=clone)
         requirement = f"git+{clone.as_uri()}"
-    run(*pip, "install", "--no-deps", "--target", site, requirement)
+    # A user gets the newest dependencies, which the test tools' own pins keep out of this environment.
+    run(*pip, "install", *["--no-deps"] * (source == "git"), "--target", site, requirement)
     environment = {**os.environ, "PYTHONPATH": str(site)}
     where = run(sys.executable, "-c", "import octavo.quant as q; print(q.__file__)", env=environment)
     assert where.startswith(str(site))
