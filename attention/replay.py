@@ -27,7 +27,7 @@ def replay_key(q: Any, k: Any, v: Any, cache: Any, rope: Any, *scalars: Any) -> 
             return None
         key.append(array if array is None else (array.shape, array.strides, array.dtype))
     own = cache._layers[0]
-    wrapped = () if k is None or own.padded else (own.k, own.v)  # which the new tokens must not overlap
+    wrapped = () if k is None or own.padded else own.arrays  # which the new tokens must not overlap
     if wrapped and (v is None or any(np.may_share_memory(a, b) for a in (q, k, v) for b in wrapped)):
         return None
     for scalar in scalars:

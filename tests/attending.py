@@ -12,12 +12,15 @@ def normal(rng, *shape, dtype=F32):
     return rng.standard_normal(shape).astype(dtype)
 
 
-def attention(backend, *arrays, **options):
-    options = {
+def put_options(backend, options):
+    return {
         name: backend.put(value) if isinstance(value, np.ndarray) else value
         for name, value in options.items()
     }
-    result = ov.fused_attention(*map(backend.put, arrays), **options)
+
+
+def attention(backend, *arrays, **options):
+    result = ov.fused_attention(*map(backend.put, arrays), **put_options(backend, options))
     return tuple(map(backend.get, result)) if isinstance(result, tuple) else backend.get(result)
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import octavo as ov
 from tests import oracles
-from tests.attending import F16, F32, attention, normal, tolerance
+from tests.attending import F16, F32, attention, normal, put_options, tolerance
 from tests.compare import DTYPES, assert_within, rounding
 
 
@@ -93,10 +93,7 @@ def test_random_combinations_on_the_callers_keys(backend, data):
             kv_lengths=kv_lengths,
             rope=ov.Rotary(rope_dim, interleaved=interleaved) if rope_dim else None,
             return_lse=True,
-            **{
-                name: backend.put(value) if isinstance(value, np.ndarray) else value
-                for name, value in options.items()
-            },
+            **put_options(backend, options),
         ),
     )
     assert got.dtype == dtype

@@ -224,8 +224,11 @@ def _vector_at(builder: Any, pointer: Any, offset: Any, vector: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
 
 
-def _load_rows(builder: Any, pointer: Any, stride: Any, kind: TileType) -> list[Any]:
-    offsets = (builder.mul(stride, I64(row)) for row in range(kind.rows))
+def _load_rows(builder: Any, pointer: Any, stride: Any, kind: TileType, last: Any = None) -> list[Any]:
+    rows = (I64(row) for row in range(kind.rows))
+    if last is not None:
+        rows = (call_llvm(builder, "llvm.smin.i64", I64, row, last) for row in rows)
+    offsets = (builder.mul(stride, row) for row in rows)
     return [builder.load(_vector_at(builder, pointer, at, kind.vector), align=1) for at in offsets]
 
 
@@ -246,13 +249,9 @@ def load_rows(pointer: Any, stride: Any, rows: Any, cols: Any) -> Definition:
 def load_rows_to(pointer: Any, stride: Any, last: Any, rows: Any, cols: Any) -> Definition:
     """As `load_rows`, but row `last` stands in for any after it, which need not exist."""
     result = TileType(pointer.dtype, rows.literal_value, cols.literal_value)
-
-    def emit(builder: Any, at: Any, step: Any, end: Any, *_: Any) -> Any:
-        indices = (call_llvm(builder, "llvm.smin.i64", I64, I64(row), end) for row in range(result.rows))
-        places = (_vector_at(builder, at, builder.mul(step, index), result.vector) for index in indices)
-        return result.join(builder, (builder.load(place, align=1) for place in places))
-
-    return result, emit
+    return result, lambda builder, at, step, end, *_: result.join(
+        builder, _load_rows(builder, at, step, result, end)
+    )
 
 
 @primitive

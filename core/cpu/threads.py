@@ -96,20 +96,19 @@ class _Caller(threading.local):
 
 
 _caller = _Caller()
-_alone = _Pool(0)
-_pool = _alone
+_pool: _Pool | None = None
 _busy = threading.Lock()
 
 
 def _forget_pool() -> None:
     global _pool, _busy
-    _pool, _busy = _alone, threading.Lock()
+    _pool, _busy = None, threading.Lock()
 
 
 def _resize_pool(workers: int) -> None:
     global _pool
-    old, _pool = _pool, _alone
-    if old is not _alone:
+    old, _pool = _pool, None
+    if old:
         old.stop()
     if workers:
         _pool = _Pool(workers)
@@ -157,9 +156,9 @@ class StepTable:
             self._lead(0, self._table, _caller.scratch, id(arrays))
             return
         try:
-            if _pool.size != workers:
+            if workers != (_pool.size if _pool else 0):
                 _resize_pool(workers)
-            self._lead(workers and _pool.board, self._table, _caller.scratch, id(arrays))
+            self._lead(_pool.board if _pool else 0, self._table, _caller.scratch, id(arrays))
         finally:
             _busy.release()
 
