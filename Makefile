@@ -12,13 +12,10 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
 
-# mypy does not follow setup.cfg's package_dir, so it checks the tree that a wheel would hold.
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed && cp -R octavo build/typed
-	cp -R core quant attention transformer parallel engine build/typed/octavo
-	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p octavo
+	$(BIN)/mypy -p octavo
 
 # The two variables pin OpenBLAS to an old kernel where they are set, which would weaken NumPy as a peer.
 bench: $(VENV)/installed-bench

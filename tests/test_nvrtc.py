@@ -26,7 +26,7 @@ def python(*args):
 def test_every_kernel_builds_within_the_chips_limits(arch):
     rows = [line.split() for line in python("-m", "octavo", "compile", "--arch", arch).splitlines()[1:]]
     names = {label.partition("-")[0] for label, *_ in rows}
-    sources = {path.stem for path in Path(__file__).parent.parent.glob("*/cuda/*.cu")}
+    sources = {path.stem for path in Path(__file__).parent.parent.glob("octavo/*/cuda/*.cu")}
     assert names == sources - ({"linear_tiled", "attend_mma"} if arch == "sm_75" else set())
     for label, registers, shared, spilled in rows:
         assert 0 < int(registers) * int(label.split("-")[1]) <= 65536, label

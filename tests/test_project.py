@@ -31,15 +31,17 @@ def imports(path):
 
 @pytest.mark.parametrize("folder", LEVELS)
 def test_a_folder_imports_only_those_below_it(folder):
-    paths = list((ROOT / folder).rglob("*.py"))
+    package = ROOT / "octavo"
+    outer = [*package.glob("*.py"), *package.glob("paddle/*.py")]
+    paths = outer if folder == "octavo" else list((package / folder).rglob("*.py"))
     assert paths
     for path in paths:
-        for package, inner, *_ in (f"{name}.".split(".") for name in imports(path)):
-            if package == "octavo":
+        for top, inner, *_ in (f"{name}.".split(".") for name in imports(path)):
+            if top == "octavo":
                 target = inner if inner in LEVELS else "octavo"
                 assert target == folder or LEVELS[target] < LEVELS[folder], f"{path} imports {target}"
-            if package in ("cupy", "cupy_backends"):
-                assert path == ROOT / "core/cuda/runtime.py"
+            if top in ("cupy", "cupy_backends"):
+                assert path.parent == package / "core/cuda"
 
 
 def signatures():
@@ -102,11 +104,11 @@ def test_an_installed_copy_is_whole_and_generates(tmp_path, source):
 
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    tracked, clone, site = (
-        run("git", "ls-files", cwd=ROOT).splitlines(),
-        tmp_path / "clone",
-        tmp_path / "site",
-    )
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    # The links are left out, as on a system without them: a build must not need them.
+    tracked = [
+        name for name in run("git", "ls-files", cwd=ROOT).splitlines() if not (ROOT / name).is_symlink()
+    ]
     for name in tracked:  # the working tree's versions, without build leftovers
         (clone / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, clone / name)
