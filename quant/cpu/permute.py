@@ -81,14 +81,14 @@ def decode_rows(a: DecodeArgs, first: int, last: int, scratch: Pointer, code: Co
     w, values = a.weight, cast(scratch, float32)
     for index in range(first, last):
         row = a.ids[index] if address_of(a.ids) else index
-        scales = w.scales + (max(row, 0) // PANEL * w.groups * PANEL + row % PANEL)
+        scales = w.scales + (row // PANEL * w.groups * PANEL + row % PANEL)
         for start in range(0, w.k, WINDOW):
             count = min(WINDOW, w.k - start)
             if row < 0:
                 fill(values, count, float32(0))
             else:
                 _gather(a, row, start, count, values, code)
-            if a.scaled:
+            if a.scaled and row >= 0:  # a table with no rows has no scales to read
                 for i in range(0, count, PANEL):
                     store(values + i, load(values + i, PANEL) * scales[(start + i) // w.group * PANEL])
             if a.add:
