@@ -104,6 +104,13 @@ class Workspace:
             buffer = self._buffers[name] = self.device.empty((max(size, 16),), np.uint8)
         return buffer[:size].view(dtype).reshape(shape)
 
+    def counters(self, count: int) -> Array:
+        """At least `count` int32 zeros. A kernel that counts in them leaves them zero again."""
+        buffer = self._buffers.get("counters")
+        if buffer is None or buffer.size < count:
+            buffer = self._buffers["counters"] = self.device.zeros((max(count, 4096),), np.int32)
+        return buffer
+
 
 def device_named(op: str, name: object) -> Device:
     if isinstance(name, Device):

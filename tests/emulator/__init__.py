@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from octavo.core.cuda import compiler, runtime
+from octavo.core.cuda import compiler, driver, runtime
 from octavo.core.cuda.launch import SHARED_LIMITS
 from tests.emulator import arrays, build, streams
 
@@ -71,6 +71,13 @@ class Function:
             raise KernelFault(f"{self._name}: {fault.decode()}")
 
 
+def _launch(config, function, parameters, extra):
+    config, function = config._obj, _functions[function.value]
+    packed = ctypes.string_at(parameters[0], function._constant("argument_bytes"))
+    struct, stream = np.frombuffer(packed, f"V{len(packed)}"), streams.by_handle.get(config.stream)
+    function(config.grid[:1], config.block[:1], (struct,), config.shared_bytes, stream)
+
+
 class Module:
     def load(self, cubin):
         self._path = cubin.decode()
@@ -113,6 +120,7 @@ cupy = SimpleNamespace(
         runtime=SimpleNamespace(
             getDeviceCount=lambda: len(GPUS),
             getDevice=lambda: streams.state.device,
+            setDevice=lambda index: None,
             getDeviceProperties=_properties,
         ),
     ),
@@ -123,5 +131,6 @@ nvrtc_build = compiler.build  # the real one
 
 def install():
     runtime.import_cupy = lambda: cupy
+    driver.library = lambda: SimpleNamespace(cuLaunchKernelEx=_launch)
     runtime.import_nccl = lambda: None
     compiler.build = lambda kernel, arch: compiler.Binary(build.build(kernel, arch).encode(), 0, 0, 0)

@@ -16,6 +16,7 @@ class _State(threading.local):
 
 state = _State()
 pinned = weakref.WeakValueDictionary()
+by_handle = weakref.WeakValueDictionary()
 _handles = itertools.count(3)  # 1 and 2 name the default streams
 
 
@@ -37,6 +38,7 @@ class Stream:
     def __init__(self, non_blocking=False, ptr=None):
         self.ptr, self.device_id = next(_handles) if ptr is None else ptr, state.device
         self.recording, self._work = False, []
+        by_handle[self.ptr] = self
 
     @classmethod
     def from_external(cls, other):

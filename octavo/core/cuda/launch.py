@@ -5,6 +5,7 @@ from typing import NamedTuple
 from octavo.core.records import Record
 
 TENSOR_CORES = 80  # the first architecture with mma.m16n8k16, ldmatrix and cp.async together
+EARLY_START = 90  # the first on which a kernel can start before the previous one of its stream has ended
 # Dynamic shared memory that a block can ask for, in KiB.
 SHARED_LIMITS = {
     75: 64,
@@ -25,6 +26,8 @@ class Kernel(NamedTuple):
     """One build of `<folder>/cuda/<name>.cu`, whose entry point is `name` and takes one `record`.
 
     The source receives `defines`, THREADS and SHARED_BYTES as macros, and asserts that its layout fits.
+    A kernel that `starts_early` may run beside the previous kernel of its stream until it calls
+    `wait_for_previous_kernel`. Before that it reads only weights, so those must be complete when it is queued.
     """
 
     folder: str
@@ -34,6 +37,7 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0
     defines: tuple[tuple[str, int], ...] = ()
     least_arch: int = 75
+    starts_early: bool = False
 
     @property
     def label(self) -> str:

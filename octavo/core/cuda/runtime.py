@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from octavo.core.cpu.device import CPU
+from octavo.core.cuda.driver import ReadyLaunch
 from octavo.core.cuda.launch import Kernel, Launch
 from octavo.core.device import Device, Program, Shape
 from octavo.core.records import Array, pack
@@ -237,17 +238,13 @@ class _Launches:
                     raise ValueError(
                         f"{kernel.name}: this size needs {blocks} blocks, and a launch has {MAX_BLOCKS}"
                     )
-                packed = pack(args, gpu.address)
-                struct = np.frombuffer(
-                    packed, f"V{len(packed)}"
-                )  # an array of one element is passed by value
-                self._calls.append(
-                    (gpu._function(kernel), (blocks,), (kernel.threads,), (struct,), kernel.shared_bytes)
-                )
+                function = gpu._function(kernel).ptr
+                self._calls.append(ReadyLaunch(kernel, function, blocks, pack(args, gpu.address), gpu.arch))
 
     def _launch(self, stream: Any) -> None:
-        for function, grid, block, args, shared_bytes in self._calls:
-            function(grid, block, args, shared_bytes, stream)
+        self._gpu._cupy.cuda.runtime.setDevice(self._gpu.index)  # a new thread has no context until then
+        for call in self._calls:
+            call.run(stream.ptr)
 
     def run(self) -> None:
         gpu = self._gpu
