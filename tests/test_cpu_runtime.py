@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import octavo as ov
-from octavo.core import cache
+from octavo.core import sources
 from octavo.core.cpu import count, memory
 from tests.compare import BF16, assert_same_bits
 
@@ -147,8 +147,6 @@ def test_no_shape_stride_layer_count_or_flag_compiles_anything_new(rng, monkeypa
 def test_the_compile_cache(tmp_path):
     """On a copy of the package: cold starts together, reuse, a damaged entry, and an edit to a callee."""
     shutil.copytree(Path(ov.__file__).parent, tmp_path / "octavo")
-    for folder in (*cache.KERNEL_FOLDERS, "engine", "parallel"):
-        shutil.copytree(cache.folder_path(folder), tmp_path / "octavo" / folder, dirs_exist_ok=True)
 
     def run():
         code = f"{SMALL_JOB}; print(y.max(), len(cache.compiled))"
@@ -161,9 +159,40 @@ def test_the_compile_cache(tmp_path):
     (entry,) = (tmp_path / "cache").glob("*/transformer_*")
     entry.write_bytes(entry.read_bytes()[:-100])
     assert finish(run())[0] == ["1.0", "1"]
+    for unrelated in ("engine/model.py", "attention/cpu/attend.py", "core/cuda/runtime.py"):
+        with (tmp_path / "octavo" / unrelated).open("a") as file:
+            file.write("# An edit.\n")
+    assert finish(run())[0] == ["1.0", "0"]
     callee = tmp_path / "octavo" / "core" / "cpu" / "convert.py"
     callee.write_text(callee.read_text().replace("astype(x, float64))", "astype(x * 2.0, float64))"))
     assert finish(run())[0][0] == "2.0"
+
+
+def test_a_kernel_is_keyed_on_its_constants_and_callees_wherever_they_are():
+    files = sources.dependencies(sources.PACKAGE / "quant" / "cpu" / "linear.py")
+    names = {file.relative_to(sources.PACKAGE).as_posix() for file in files}
+    assert {"quant/args.py", "core/dtypes.py", "core/cpu/target.py", "core/cpu/dot.py"} <= names
+    assert not [name for name in names if re.search("cuda|engine|attention", name)]
+
+
+def test_a_file_that_changed_under_a_running_process_shares_no_kernel(tmp_path):
+    files = [tmp_path / folder / "kernel.py" for folder in ("old", "moved", "edited")]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text("SCALE = 2")
+    for file in files[:2]:
+        os.utime(file, (0, 0))
+    old, moved, edited = map(sources.digest, files)
+    assert old == moved != edited
+
+
+@pytest.mark.process
+@pytest.mark.parametrize(("name", "made"), [("OCTAVO_CACHE_DIR", "kept"), ("XDG_CACHE_HOME", "kept/octavo")])
+def test_a_tilde_in_the_cache_folder_is_the_home_folder(tmp_path, name, made):
+    code = "from octavo.core import cache; print(*cache.directories())"
+    environment = {"HOME": tmp_path / "home", "OCTAVO_CACHE_DIR": "", name: "~/kept"}
+    assert finish(start(code, tmp_path, **environment))[0] == [str(tmp_path / "home" / made)]
+    assert os.listdir(tmp_path) == ["home"]
 
 
 @pytest.mark.process

@@ -1,7 +1,7 @@
 """The disk cache of compiled kernels, for both back ends.
 
-Entries are keyed on every source file of the kernel folders, so an edit to a callee in another file takes
-effect, which Numba's own cache misses. One entry is one file, written atomically and checksummed:
+Entries are keyed on every source file that the kernel can depend on, so an edit to a callee in another file
+takes effect, which Numba's own cache misses. One entry is one file, written atomically and checksummed:
 processes that start cold together, or are killed, leave nothing that is loaded by mistake.
 """
 
@@ -45,8 +45,9 @@ def _is_private(path: Path) -> bool:
 @cache
 def directories() -> tuple[Path, ...]:
     """Where entries are looked for, in order. New ones go to the first that can be written."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    preferred = Path(os.environ.get("OCTAVO_CACHE_DIR") or Path(home, "octavo"))
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get("OCTAVO_CACHE_DIR") or Path(home, "octavo")
+    preferred = Path(os.path.abspath(os.path.expanduser(chosen)))  # no shell expands a Dockerfile's "~"
     with suppress(OSError):
         preferred.mkdir(parents=True, exist_ok=True)
         if os.access(preferred, os.W_OK):
@@ -59,8 +60,9 @@ def directories() -> tuple[Path, ...]:
     return (preferred,)
 
 
-def entry_name(kind: str, name: str, target: object) -> str:
-    key = hashlib.sha256(repr((sources_digest(kind), target)).encode()).hexdigest()[:20]
+def entry_name(kind: str, name: str, target: object, sources: str | None = None) -> str:
+    """Where a kernel is kept. `sources` is a digest of its source; by default, of the whole back end's."""
+    key = hashlib.sha256(repr((sources or sources_digest(kind), target)).encode()).hexdigest()[:20]
     return f"{kind}-{key}/{name}"
 
 

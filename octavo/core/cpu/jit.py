@@ -4,10 +4,12 @@ Every kernel has the one C signature `(arguments, first task, last task, scratch
 flag of an array can make a new one, and a table of steps can call any of them.
 """
 
+import inspect
 import os
 import pickle
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import llvmlite
@@ -20,7 +22,7 @@ from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.core.untyped_passes import IRProcessing
 
-from octavo.core import cache
+from octavo.core import cache, sources
 from octavo.core.cpu.pointers import cast, record_reader
 from octavo.core.cpu.target import CPU_NAME, FEATURES, TRIPLE
 
@@ -80,8 +82,11 @@ def inline(source: Callable[..., Any]) -> Any:
     return function(source, forceinline=True)
 
 
-def native(name: str, source: Callable[..., None]) -> int:
-    """The address of `source` as a C function of 64-bit integers, from the disk cache if it is there."""
+def native(name: str, source: Callable[..., None], body: Callable[..., None] | None = None) -> int:
+    """The address of `source` as a C function of 64-bit integers, from the disk cache if it is there.
+
+    The cache is keyed on the file that defines `body`, if `source` only wraps that, and on its imports.
+    """
     target = (
         sys.version_info[:2],
         numba.__version__,
@@ -90,7 +95,8 @@ def native(name: str, source: Callable[..., None]) -> int:
         CPU_NAME,
         sorted(FEATURES),
     )
-    entry = cache.entry_name("cpu", name, (target, os.environ.get("NUMBA_OPT")))
+    digest = sources.digest(Path(inspect.getfile(body or source)))
+    entry = cache.entry_name("cpu", name, (target, os.environ.get("NUMBA_OPT")), digest)
     with global_compiler_lock:
         if (stored := cache.read(entry)) is not None:
             symbol, code = pickle.loads(stored)
@@ -141,4 +147,4 @@ class Kernel:
         def entry(args: int, first: int, last: int, scratch: int) -> None:
             body(read(args), first, last, cast(scratch, byte), variant)
 
-        return native(f"{source.__module__.split('.')[1]}_{source.__name__}_{variant}", entry)
+        return native(f"{source.__module__.split('.')[1]}_{source.__name__}_{variant}", entry, source)
