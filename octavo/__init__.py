@@ -13,8 +13,7 @@ from octavo.quant.linear import linear
 from octavo.quant.weight import QuantizedWeight
 from octavo.transformer.norms import layer_norm, rms_norm
 from octavo.transformer.stack import TransformerStack
-
-__version__ = "0.1.0"
+from octavo.version import __version__ as __version__
 
 __all__ = [
     "Executor",

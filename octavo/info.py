@@ -6,13 +6,13 @@ import numpy as np
 
 from octavo.core import cache
 from octavo.core.cpu.count import get_num_threads
+from octavo.version import __version__
 
 
 def show_config() -> None:
     """Print the versions, the back ends, the instruction set, the threads and where kernels are cached."""
     import numba
 
-    from octavo import __version__
     from octavo.core.cpu import target
     from octavo.core.cuda.runtime import describe
 

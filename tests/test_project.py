@@ -1,6 +1,7 @@
 """The package as a whole: its layering, its public signatures, its wheel and its docs."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import os
@@ -17,6 +18,13 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LEVELS = {"core": 0, "quant": 1, "attention": 1, "transformer": 2, "parallel": 3, "engine": 4, "octavo": 5}
 PUBLIC = ("octavo", "octavo.formats", "octavo.paddle", "octavo.parallel", "octavo.torch")
+LATE_IMPORTS = [  # inside functions, each closing a circle that is still to be removed
+    ("core.device", "core.cpu.device"),
+    ("core.device", "core.cuda.runtime"),
+    ("core.cuda.runtime", "core.cuda.compiler"),
+    ("quant.weight", "quant.linear"),
+    ("engine.executor", "engine.model"),
+]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -42,6 +50,33 @@ def test_a_folder_imports_only_those_below_it(folder):
                 assert target == folder or LEVELS[target] < LEVELS[folder], f"{path} imports {target}"
             if top in ("cupy", "cupy_backends"):
                 assert path.parent == package / "core/cuda"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """An import inside a function counts as well."""
+    modules = {}
+    for folder in ("octavo", "quant", "attention"):
+        for path in (ROOT / folder).rglob("*.py"):
+            name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+            modules[name if folder == "octavo" else f"octavo.{name}"] = path
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in modules.items()
+    }
+    assert "octavo.quant.weight" in graph["octavo.quant.linear"]
+    for module, imported in LATE_IMPORTS:
+        graph.get(f"octavo.{module}", set()).discard(f"octavo.{imported}")
+    graphlib.TopologicalSorter(graph).prepare()  # its error names the circle
+
+
+@pytest.mark.process
+def test_a_checkout_imports_without_being_installed():
+    code = "import octavo.quant.cuda, octavo.attention.cuda as found; print(found.__file__)"
+    # With -S, Python reads none of the .pth files through which an editable install is found.
+    libraries = [path for path in sys.path if path.endswith("-packages")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(libraries)}
+    where = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=ROOT, env=environment, text=True)
+    assert Path(where.strip()).samefile(ROOT / "attention/cuda/__init__.py")
 
 
 def signatures():
@@ -114,7 +149,7 @@ def test_an_installed_copy_is_whole_and_generates(tmp_path, source):
         shutil.copy(ROOT / name, clone / name)
     pip = sys.executable, "-m", "pip", "--quiet"
     if source == "wheel":
-        run(*pip, "wheel", "--no-deps", clone)
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, clone)  # an sdist, and a wheel from that
         (requirement,) = tmp_path.glob("*.whl")
         packaged = {name for name in zipfile.ZipFile(requirement).namelist() if ".dist-info/" not in name}
         sources = (name for name in tracked if name.partition("/")[0] in LEVELS)

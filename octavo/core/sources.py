@@ -36,7 +36,7 @@ def _read(file: Path) -> tuple[bytes, list[Path]]:
     digest = hashlib.sha256(source.encode()).digest()
     if _STARTED < file.stat().st_mtime <= time.time():
         digest = os.urandom(32)  # this process may be running the file as it was before, so it shares nothing
-    imported = []
+    imported: list[Path] = []
     for module in set(_imported_modules(source)):
         _, *names = module.split(".")
         if "cuda" not in names:
