@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octavo.core.arithmetic import round_up
 from octavo.core.device import Device
 from octavo.core.records import Array, Longs
 
@@ -22,10 +23,6 @@ class Addressing(NamedTuple):
     rows: Longs
     cols: Longs
     biased: int  # whether a code is stored with its top bit flipped: as q + 128, or q + 8
-
-
-def round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
 
 
 def check_holds(op: str, layout: str, n: int, k: int, bits: int) -> None:
