@@ -1,78 +1,103 @@
 """Which pages each row of a paged cache holds. This is host-side bookkeeping only."""
 
-from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from octavo.core.arithmetic import ceil_div
 from octavo.core.dispatch import host_integers
 
-
-class PageCopy(NamedTuple):
-    source: int
-    target: int
-    slots: int
+CopyPage: TypeAlias = Callable[[int, int, int], None]  # (source page, target page, slots)
 
 
 class PagePool:
-    """Pages that we hand out. They are counted, so rows share a prefix and copy a page only to write it."""
+    """Pages that we hand out. They are counted, so rows share a prefix and copy a page only to write it.
+
+    The table and the rows' lengths are the truth, and agree at every moment. The counts follow from them.
+    A change lies between `begin` and `end`; if it was cut short, as by Ctrl-C, the next `begin` counts anew.
+    """
 
     def __init__(self, rows: int, capacity: int, page_size: int, n_pages: int) -> None:
-        self.page_size, self.n_pages = page_size, n_pages
-        self.table = np.zeros((rows, max(min(-(-capacity // page_size), n_pages), 1)), np.int32)
+        self.page_size = page_size
+        self.n_pages = n_pages
+        self.table = np.zeros((rows, max(min(ceil_div(capacity, page_size), n_pages), 1)), np.int32)
         self.version = 0  # changes with the table
         self._held = [0] * rows
         self._users = [0] * n_pages
         self._free = list(range(n_pages))[::-1]
+        self._changing = False
 
     @property
     def free(self) -> int:
         return len(self._free)
 
-    def prepare(self, op: str, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> list[PageCopy]:
+    def begin(self, lengths: np.ndarray) -> None:
+        """Start a change. `lengths` has the tokens of every row."""
+        if self._changing:
+            held = (lengths + self.page_size - 1) // self.page_size
+            in_use = self.table[np.arange(self.table.shape[1]) < held[:, None]]
+            users = np.bincount(in_use, minlength=self.n_pages)
+            self._held = held.tolist()
+            self._users = users.tolist()
+            self._free = np.flatnonzero(users == 0)[::-1].tolist()
+            self.version += 1
+        self._changing = True
+
+    def end(self) -> None:
+        """Finish a change, once the rows' lengths have taken it in."""
+        self._changing = False
+
+    def prepare(
+        self, op: str, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray, copy_page: CopyPage
+    ) -> None:
         """Give each row room of its own for `counts` more tokens, or raise and change nothing."""
-        shared, fresh, left = [], [], Counter[int]()
+        shared = []  # (row, index, slots) of each half-full page that a row must copy before it writes
+        fresh = []  # a row, once for each page that it lacks
+        leaving: dict[int, int] = {}  # for a shared page, how many of its users are about to copy it
         for row, length, count in zip(rows.tolist(), lengths.tolist(), counts.tolist(), strict=True):
             index, slots = divmod(length, self.page_size)
-            if count and slots and self._users[page := int(self.table[row, index])] - left[page] > 1:
-                left[page] += 1
-                shared.append((row, index, slots))
-            fresh += [row] * (-(-(length + count) // self.page_size) - self._held[row])
+            if count and slots:
+                page = self.table.item(row, index)
+                if self._users[page] - leaving.get(page, 0) > 1:
+                    leaving[page] = leaving.get(page, 0) + 1
+                    shared.append((row, index, slots))
+            fresh += [row] * (ceil_div(length + count, self.page_size) - self._held[row])
         if len(shared) + len(fresh) > self.free:
             raise ValueError(
                 f"{op}: the page pool is exhausted: this needs {len(shared) + len(fresh)} more pages "
                 f"and {self.free} of {self.n_pages} are free"
             )
-        copies = []
         for row, index, slots in shared:
-            source = int(self.table[row, index])
+            source = self.table.item(row, index)
+            copy_page(source, self._free[-1], slots)  # before the table names the copy
+            self._take(row, index)
             self._users[source] -= 1
-            copies.append(PageCopy(source, self._take(row, index), slots))
         for row in fresh:
             self._take(row, self._held[row])
             self._held[row] += 1
-        return copies
 
-    def _take(self, row: int, index: int) -> int:
-        self.table[row, index] = page = self._free.pop()
+    def _take(self, row: int, index: int) -> None:
+        page = self._free.pop()
+        self.table[row, index] = page
         self._users[page] = 1
         self.version += 1
-        return page
 
     def shrink(self, row: int, length: int) -> None:
-        keep = -(-length // self.page_size)
+        """Let go of the row's pages beyond its first `length` tokens."""
+        keep = ceil_div(length, self.page_size)
         for page in self.table[row, keep : self._held[row]][::-1].tolist():
             self._users[page] -= 1
             if not self._users[page]:
                 self._free.append(page)
         self._held[row] = keep
 
-    def share(self, op: str, source: int, target: int) -> None:
-        self.shrink(target, 0)
-        self._held[target] = held = self._held[source]
+    def share(self, source: int, target: int) -> None:
+        """Make row `target`, which must be empty, hold the pages of row `source`."""
+        self._held[target] = self._held[source]
         self.table[target] = self.table[source]
         self.version += 1
-        for page in self.table[source, :held].tolist():
+        for page in self.table[source, : self._held[source]].tolist():
             self._users[page] += 1
 
 
@@ -89,7 +114,21 @@ class CallerPages:
         if self.table.ndim != 2:
             raise ValueError(f"{op}: block_table must have shape (batch, pages); got {self.table.shape}")
 
-    def prepare(self, op: str, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> list[PageCopy]:
+    def begin(self, lengths: np.ndarray) -> None:
+        """There are no counts to keep."""
+
+    def end(self) -> None:
+        """There are no counts to keep."""
+
+    def prepare(
+        self,
+        op: str,
+        rows: np.ndarray,
+        lengths: np.ndarray,
+        counts: np.ndarray,
+        copy_page: CopyPage | None = None,
+    ) -> None:
+        """Read the table, and check that each row has room of its own for `counts` more tokens."""
         table = host_integers(op, "block_table", self._source, -(2**31))
         if table.shape != self.table.shape:
             raise ValueError(f"{op}: block_table changed shape from {self.table.shape} to {table.shape}")
@@ -103,14 +142,8 @@ class CallerPages:
             raise ValueError(
                 f"{op}: block_table uses page {clashes[0]} twice, and new tokens would go into it"
             )
-        self.table[...] = table
         self.version += 1
-        return []
+        self.table[...] = table
 
     def shrink(self, row: int, length: int) -> None:
         """The pages are the caller's to free."""
-
-    def share(self, op: str, source: int, target: int) -> None:
-        raise ValueError(
-            f"{op}: the pages of a wrapped cache are the caller's; share them in its block_table"
-        )

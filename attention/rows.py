@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -109,7 +109,11 @@ class CacheRows:
     @property
     def free_pages(self) -> int | None:
         """Pages that no row holds; None unless the cache owns a page pool."""
-        return None if self._pages is None else self._pages.free
+        if self._pages is None:
+            return None
+        self._pages.begin(self._lengths)
+        self._pages.end()
+        return self._pages.free
 
     def truncate(self, lengths: Any) -> None:
         """Keep the first `lengths` tokens (an int, or one a row). It is as if the rest had never come."""
@@ -118,8 +122,8 @@ class CacheRows:
             raise ValueError(
                 f"truncate: row {row} holds {self._lengths[row]} tokens; cannot keep {wanted[row]}"
             )
-        for row in np.flatnonzero(wanted < self._lengths).tolist():
-            self._shrink(row, int(wanted[row]))
+        rows = np.flatnonzero(wanted < self._lengths)
+        self._shrink(rows, wanted[rows])
 
     def reset(self) -> None:
         """Empty every row."""
@@ -131,19 +135,40 @@ class CacheRows:
         dst = checks.integer("fork", "dst", dst, 0, len(self._lengths) - 1)
         if src == dst:
             return
-        if self._pages is None:
-            self._copy_page(src, dst, int(self._lengths[src]))
+        if isinstance(self._pages, CallerPages):
+            raise ValueError(
+                "fork: the pages of a wrapped cache are the caller's; share them in its block_table"
+            )
+        try:
+            self._copy_row(src, dst)
+        except KeyboardInterrupt:
+            self._copy_row(src, dst)  # what `dst` held may be gone, so the only way out is forward
+            raise
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled; use fork, or read and append")
+
+    def _copy_row(self, source: int, target: int) -> None:
+        self._shrink(target, 0)
+        if isinstance(self._pages, PagePool):
+            self._pages.begin(self._lengths)
+            self._pages.share(source, target)
+            self._lengths[target] = self._lengths[source]
+            self._pages.end()
         else:
-            self._pages.share("fork", src, dst)
-        self._lengths[dst] = self._lengths[src]
+            self._copy_page(source, target, int(self._lengths[source]))
+            self._lengths[target] = self._lengths[source]
 
-    def __reduce__(self) -> Any:
-        raise TypeError("a cache cannot be copied or pickled; use fork, or read and append")
-
-    def _shrink(self, row: int, length: int) -> None:
-        self._lengths[row] = length
-        if self._pages is not None:
-            self._pages.shrink(row, length)
+    def _shrink(self, rows: int | np.ndarray, lengths: int | np.ndarray) -> None:
+        """Cut one row, or several at once, to `lengths`."""
+        if self._pages is None:
+            self._lengths[rows] = lengths
+            return
+        self._pages.begin(self._lengths)
+        self._lengths[rows] = lengths
+        for row in np.atleast_1d(rows).tolist():
+            self._pages.shrink(row, self._lengths.item(row))
+        self._pages.end()
 
     def _copy_page(self, source: int, target: int, slots: int) -> None:
         with self._home.current():
@@ -211,9 +236,11 @@ class CacheRows:
                 if array is not None and any(self._home.overlap(array, own) for own in layer.arrays):
                     raise ValueError(f"{call.op}: {name} overlaps the cache")
 
-    @contextmanager
-    def _growing(self, op: str, rows: np.ndarray, counts: np.ndarray) -> Iterator[np.ndarray]:
-        """Make room, and yield the rows' lengths so far. They grow only if the body succeeds."""
+    def _make_room(self, op: str, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Prepare `rows` for `counts` more tokens, and return their lengths so far.
+
+        The cache still reads as before. It stays so unless `_commit` follows, so a failure needs no undoing.
+        """
         past = self._lengths[rows]
         after = past + counts
         if max(after.tolist(), default=0) > self._capacity:
@@ -222,16 +249,23 @@ class CacheRows:
                 f"{op}: {counts[i]} new tokens at position {past[i]} overflow a cache of {self._capacity}"
             )
         self._home.refuse_capture(op, "a cache keeps its lengths on the host")
-        copies = [] if self._pages is None else self._pages.prepare(op, rows, past, counts)
-        try:
-            for page_copy in copies:
-                self._copy_page(*page_copy)
-            if self._pages is not None and self._table_version != self._pages.version:
+        if self._pages is not None:
+            self._pages.begin(self._lengths)
+            self._pages.prepare(op, rows, past, counts, self._copy_page)
+            if self._table_version != self._pages.version:
                 self._home.write(self._table, self._pages.table)
                 self._table_version = self._pages.version
-            yield past
-        except BaseException:
-            for row, length in zip(rows.tolist(), past.tolist(), strict=True):
-                self._shrink(row, length)
-            raise
-        self._lengths[rows] = after
+        return past
+
+    def _commit(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+        """Take in the tokens that were written since `_make_room`."""
+        self._lengths[rows] = lengths
+        if self._pages is not None:
+            self._pages.end()
+
+    @contextmanager
+    def _growing(self, op: str, rows: np.ndarray, counts: np.ndarray) -> Iterator[np.ndarray]:
+        """Make room, and yield the rows' lengths so far. They grow only if the body succeeds."""
+        past = self._make_room(op, rows, counts)
+        yield past
+        self._commit(rows, past + counts)
