@@ -54,9 +54,9 @@ def passes(monkeypatch):
     """The number of tokens of each row, for each forward pass."""
     seen, forward = [], Network.forward
 
-    def recording(self, op, cache, segments, greedy=False):
+    def recording(self, op, cache, segments, samplers=None):
         seen.append([len(segment.ids) for segment in segments])
-        return forward(self, op, cache, segments, greedy)
+        return forward(self, op, cache, segments, samplers)
 
     monkeypatch.setattr(Network, "forward", recording)
     return seen

@@ -1,15 +1,17 @@
 """Logits, caches, generation and sampling."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import octavo as ov
+from octavo.engine.building import build_model
 from octavo.engine.network import Segment
-from octavo.engine.sampling import Sampler
-from tests.compare import assert_same, assert_same_bits, assert_within
+from tests.compare import assert_same, assert_same_bits
 from tests.models import CONTEXT, EOS, VOCAB, altered, scripted, some_ids, tiny
+from tests.test_sampling import allowed
 
 NEAR = 0.03  # on CUDA, where activations pass through 16 bits; the logits are about 1
 
@@ -169,21 +171,19 @@ def test_a_seed_decides_the_sample(model):
         assert model.generate([1], 20, **{"temperature": 2.0, **options}) == model.generate([1], 20)
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "weights"),
-    [
-        (1, None, 1, [1, 8, 0, 2, 5, 4]),
-        (0.5, None, 1, [1, 64, 0, 4, 25, 16]),
-        (1, 2, 1, [0, 8, 0, 0, 5, 0]),
-        (1, 100, 0.7, [0, 8, 0, 0, 5, 4]),
-        (1, 3, 0.7, [0, 8, 0, 0, 5, 0]),
-        (0.5, None, 0.7, [0, 64, 0, 0, 25, 0]),
-    ],
-)
-def test_sampling_follows_the_distribution(temperature, top_k, top_p, weights):
-    sampler, draws = Sampler("test", temperature, top_k, top_p, seed=0), 4000
-    logits = np.log(np.array([1, 8, 1, 2, 5, 4], np.float32)) + 50
-    logits[2] = -np.inf
-    seen = np.bincount([sampler.choose(logits) for _ in range(draws)], minlength=6) / draws
-    p = np.array(weights) / sum(weights)
-    assert_within(seen, p, 4 * np.sqrt(p * (1 - p) / draws))
+def test_sampled_generation_follows_the_logits_and_the_seed(backend):
+    model, prompt = ov.load_model(tiny(), device=backend.device), some_ids(5)
+    new = model.generate(prompt, 4, temperature=0.9, top_k=40, top_p=0.9, seed=3, stop_at_eos=False)
+    logits, uniforms = model.logits(prompt + new[:-1])[4:], np.random.default_rng(3).random(4)
+    for token, row, uniform in zip(new, logits, uniforms, strict=True):
+        assert token in allowed(row, 0.9, 40, 0.9, uniform, slack=1e-6 if backend.exact else NEAR)
+
+
+def test_a_model_built_from_arrays_matches_its_checkpoint(backend):
+    floats = ov.Executor(ov.load_model(tiny(), bits=None)).weights_to_host()
+    config = json.loads((tiny() / "config.json").read_text())
+    built = build_model(config, lambda name, shape: backend.put(floats[name]), device=backend.device, bits=4)
+    loaded = ov.load_model(tiny(), device=backend.device, bits=4)
+    assert_same_bits(built.logits([1, 2, 3]), loaded.logits([1, 2, 3]))
+    with pytest.raises(ValueError, match="only token ids"):
+        built.generate("text")

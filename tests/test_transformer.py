@@ -4,8 +4,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octavo as ov
-from octavo.core.device import device_named
-from octavo.transformer.args import ArgmaxArgs
 from tests import oracles
 from tests.compare import DTYPES, assert_same, assert_same_bits, assert_within, rounding
 
@@ -43,15 +41,6 @@ def test_norms_of_extreme_rows(backend):
         ov.rms_norm(backend.put(x), backend.put(np.ones(3)))
     with pytest.raises(ValueError, match="eps must be at least 0"):
         ov.layer_norm(backend.put(x), None, eps=-1)
-
-
-@pytest.mark.parametrize("width", [5, 16, 3001])
-def test_argmax_takes_the_first_of_a_tie_and_refuses_nan(backend, rng, width):
-    x = rng.integers(-9, -2, (6, width)).astype(np.float32)
-    x[1, -1], x[2, 0], x[3, -1], x[4, 2], x[5] = 0, np.nan, np.nan, np.inf, -np.inf
-    device, out = device_named("test", backend.device), backend.put(np.zeros(6, np.int32))
-    device.run(device.kernels("transformer").argmax(ArgmaxArgs(backend.put(x), out, *x.shape)))
-    assert backend.get(out).tolist() == [x[0].argmax(), width - 1, -1, -1, -1, -1]
 
 
 def make_layers(

@@ -57,12 +57,11 @@ class Batcher:
         if not segments:
             return
         choosing = [request for request, segment in zip(served, segments, strict=True) if segment.wanted]
-        greedy = all(request.sampler.greedy for request in choosing)
-        outputs = self.network.forward(self.op, self.cache, segments, greedy)
+        outputs = self.network.forward(self.op, self.cache, segments, [r.sampler for r in choosing])
         for request, segment in zip(served, segments, strict=True):
             request.unfed = request.unfed[len(segment.ids) :]
         for request, output in zip(choosing, outputs, strict=True):
-            request.accept(int(output) if greedy else request.sampler.choose(output))
+            request.accept(int(output))
         self.retire()
 
     def drive(self, requests: list[Request]) -> Iterator[None]:

@@ -80,6 +80,10 @@ class Architecture:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path, path.read_bytes())
+
+
+def parse_json(path: Path, content: bytes) -> dict[str, Any]:
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged = dict(pairs)
         for key, value in pairs:
@@ -91,7 +95,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return int(value) if (value := float(text)).is_integer() else value
 
     try:
-        value = json.loads(path.read_bytes(), object_pairs_hook=unambiguous, parse_float=number)
+        value = json.loads(content, object_pairs_hook=unambiguous, parse_float=number)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -100,8 +104,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class _Config:
-    def __init__(self, path: Path) -> None:
-        self.op, values = str(path), read_json(path)
+    def __init__(self, op: str, values: dict[str, Any]) -> None:
+        self.op = op
         self.family = checks.one_of(self.op, "model_type", values.get("model_type"), CLASSES)
         self.values = DEFAULTS[self.family] | values
 
@@ -121,7 +125,12 @@ class _Config:
 
 
 def read_architecture(path: Path) -> Architecture:
-    c = _Config(path)
+    return architecture_of(str(path), read_json(path))
+
+
+def architecture_of(op: str, config: dict[str, Any]) -> Architecture:
+    """The architecture that the contents of a config.json describe. Errors start with `op`."""
+    c = _Config(op, config)
     for name in checks.instance(c.op, "architectures", c.get("architectures", []), list):
         checks.one_of(c.op, "architectures", name, (CLASSES[c.family],))
     for key, off in OFF.items():

@@ -15,6 +15,7 @@ from octavo.engine.network import PASS_TOKENS, Network, Segment
 from octavo.engine.partition import PIPELINE_AXIS
 from octavo.engine.queueing import RequestQueue
 from octavo.engine.request import Options, Request, make_requests
+from octavo.engine.sampling import Sampler
 from octavo.engine.saving import on_host, write_folder
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Executor:
             network = self._placed(op)
             scratch = network.new_cache(op, 1, 3)
             for ids in ([0, 0], [0]):
-                network.forward(op, scratch, [Segment(0, ids, 1)], greedy=True)
+                network.forward(op, scratch, [Segment(0, ids, 1)], [Sampler(op, 1.0, 2, 0.5, 0)])
             if not compile_only:
                 cache = network.new_cache(op, self._max_batch, self._capacity, self._page_size, self._n_pages)
                 self._batcher = Batcher("Executor", network, cache, self._chunk, self._page_size)

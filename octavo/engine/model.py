@@ -240,7 +240,7 @@ def load_model(
                 name: checkpoint.read(name, *partition.block(tensors[name]), recipe, home)
                 for name in with_progress(names, label, progress and rank == 0)
             }
-            home.synchronize()
+            home.release()  # what the floats passed through, on the device and in pinned memory
         return weights
 
     weights = read_weights() if ranks == 1 else world().agree(op, read_weights)

@@ -11,12 +11,14 @@ from octavo.core.device import Device
 from octavo.core.records import Array
 from octavo.engine.partition import Partition
 from octavo.engine.ranks import Links
+from octavo.engine.sampling import Sampler
 from octavo.engine.tensors import VOCAB, Axis, kind_of, layer_of
 from octavo.quant.linear import linear_steps
 from octavo.quant.weight import Weight
-from octavo.transformer.args import LAYER, RMS, ArgmaxArgs
+from octavo.transformer.args import DRAW, DRAW_WORDS, LAYER, RMS
 from octavo.transformer.blocks import Blocks, Kept, Schedule
 from octavo.transformer.cache import StackCache
+from octavo.transformer.choice import choice_steps
 from octavo.transformer.norms import Norm
 
 PASS_TOKENS = 512  # at most, which bounds the buffers whatever the prompt
@@ -32,7 +34,7 @@ class Segment(NamedTuple):
 
 class _Pass(NamedTuple):
     schedule: Schedule
-    control: Array  # the sequence table, then ids, positions, and the tokens whose logits are wanted
+    control: Array  # draws, the sequence table, then ids, positions, and the tokens whose logits are wanted
     logits: Array
     best: Array
 
@@ -98,24 +100,37 @@ class Network:
         return StackCache._for(op, self.home, self.blocks, batch, capacity, self.kv_dtype, page_size, n_pages)
 
     def forward(
-        self, op: str, cache: StackCache, segments: Sequence[Segment], greedy: bool = False
+        self,
+        op: str,
+        cache: StackCache,
+        segments: Sequence[Segment],
+        samplers: Sequence[Sampler] | None = None,
     ) -> np.ndarray:
-        """Append the segments, and return the wanted logits in order; if `greedy`, only each one's argmax."""
+        """Append the segments, and return the wanted logits in order; or with samplers, only tokens."""
         rows, counts = np.array([(s.row, len(s.ids)) for s in segments]).T
         wanted, vocab = sum(s.wanted for s in segments), len(self._vocab) if self.partition.last else 0
-        on_device = greedy and self.links is None
+        on_device = samplers is not None and self.links is None
+        draws = np.array([sampler.draw() for sampler in samplers or ()], DRAW)
+        searches = max((sampler.searches for sampler in samplers or () if not sampler.greedy), default=None)
         result = np.empty(wanted, np.int32) if on_device else np.empty((wanted, vocab), np.float32)
         with self.home.current(), cache._growing(op, rows, counts) as past:
             done = 0
             for pieces, positions in self._passes(segments, past.tolist()):
-                plan = self._run(op, cache, pieces, positions)
+                plan = self._run(op, cache, pieces, positions, draws[done:], searches if on_device else None)
                 if count := len(plan.best):
                     result[done : done + count] = self.home.download(plan.best if on_device else plan.logits)
                     done += count
             if self.links is None:
                 return result
             logits = self.links.whole_logits(result if self.partition.last else None, wanted)
-        return np.where(np.isfinite(logits.max(axis=1)), logits.argmax(axis=1), -1) if greedy else logits
+            if samplers is None:
+                return logits
+            home = self.home
+            tokens = home.empty((wanted,), np.int32)
+            if wanted:
+                given = None if searches is None else home.upload(draws.view(np.int32))
+                home.run(choice_steps(cache._workspace, home.upload(logits), tokens, given, searches or 0))
+            return home.download(tokens)
 
     def _passes(
         self, segments: Sequence[Segment], past: list[int]
@@ -139,7 +154,15 @@ class Network:
         if pieces:
             yield pieces, positions
 
-    def _run(self, op: str, cache: StackCache, pieces: list[Segment], past: list[int]) -> _Pass:
+    def _run(
+        self,
+        op: str,
+        cache: StackCache,
+        pieces: list[Segment],
+        past: list[int],
+        draws: np.ndarray,
+        searches: int | None,
+    ) -> _Pass:
         ids: list[int] = []
         positions: list[int] = []
         picks: list[int] = []
@@ -150,19 +173,23 @@ class Network:
         table, extent = cache._pack(
             [piece.row for piece in pieces], past, [len(piece.ids) for piece in pieces]
         )
-        key = (len(ids), len(picks), extent)
+        key = (len(ids), len(picks), extent, searches)
         plan = cache._plan(self.blocks, key, partial(self._plan, op, cache, *key))
-        self.home.write(plan.control, np.array(table + ids + positions + picks, np.int32))
+        words = [] if searches is None else draws[: len(picks)].view(np.int32).tolist()
+        self.home.write(plan.control, np.array(words + table + ids + positions + picks, np.int32))
         plan.schedule.run()
         return plan
 
-    def _plan(self, op: str, cache: StackCache, tokens: int, wanted: int, extent: Extent) -> _Pass:
+    def _plan(
+        self, op: str, cache: StackCache, tokens: int, wanted: int, extent: Extent, searches: int | None
+    ) -> _Pass:
         home, workspace, weights, links = self.home, cache._workspace, self.weights, self.links
-        start = extent.batch * FIELDS
+        words = 0 if searches is None else wanted * DRAW_WORDS
+        start = words + extent.batch * FIELDS
         control = workspace.array("control", (start + 2 * tokens + wanted,), np.int32)
         ids, positions, picks = control[start:], control[start + tokens :], control[start + 2 * tokens :]
         hidden = workspace.array("hidden", (tokens, self.architecture.width), np.float32)
-        batch = cache._batch(op, self.blocks, control, extent)
+        batch = cache._batch(op, self.blocks, control[words:], extent)
 
         if links is not None and not self.partition.first:
             steps = [links.receiver(home, hidden)]
@@ -191,5 +218,5 @@ class Network:
             steps += linear_steps(
                 workspace, normed, weights.get("head") or weights["embed"], logits, precision=self.precision
             )
-            steps += home.kernels("transformer").argmax(ArgmaxArgs(logits, best, *logits.shape))
+            steps += choice_steps(workspace, logits, best, control[:words] if words else None, searches or 0)
         return _Pass(Schedule(home, steps), control, logits, best)

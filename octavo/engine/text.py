@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from octavo.core import checks
 from octavo.engine.checkpoint import SMALL_FILES
-from octavo.engine.config import read_json
+from octavo.engine.config import parse_json
 
 INCOMPLETE = "\ufffd"  # what a character decodes to until all its bytes have come
 
@@ -17,10 +17,17 @@ INCOMPLETE = "\ufffd"  # what a character decodes to until all its bytes have co
 class Vocabulary:
     """The files are read at once, so that a model outlives its folder, and are parsed on first use."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: dict[str, bytes] | None = None) -> None:
+        """`files` stands in for the folder's contents, which then only names them in errors."""
         self._folder = folder
-        self.files = {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).is_file()}
-        settings = {name: read_json(folder / name) for name in self.files if name.endswith("config.json")}
+        if files is None:
+            files = {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).is_file()}
+        self.files = files
+        settings = {
+            name: parse_json(folder / name, files[name])
+            for name in self.files
+            if name.endswith("config.json")
+        }
         self._settings = settings.get("tokenizer_config.json", {})
         self.stops: set[int] = set()
         for name in ("config.json", "generation_config.json"):

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from octavo.core.records import Floats, Ints, Matrix
 
 COPY, RMS, LAYER = range(3)  # COPY only converts the dtype
@@ -22,10 +24,19 @@ class NormArgs(NamedTuple):
     eps: float
 
 
-class ArgmaxArgs(NamedTuple):
-    """The first index of each row's maximum; -1 if the row has NaN or the maximum is infinite."""
+# How one row's token is chosen. `scale` is 1 / temperature, `top_k` is 1 for a greedy row, and `uniform` is
+# the row's random number, from 0 up to 1.
+DRAW = np.dtype([("scale", "f4"), ("top_k", "i4"), ("top_p", "f8"), ("uniform", "f8")])
+DRAW_WORDS = DRAW.itemsize // 4
+SEARCHES = 3  # at most, for one row: the edges of top-k and of top-p, and the draw among sorted tokens
 
-    x: Floats
-    out: Ints
+
+class ChoiceArgs(NamedTuple):
+    """A token for each row of logits: -1 if the row has NaN, or if its maximum is infinite."""
+
+    logits: Floats  # (rows, width), contiguous
+    draws: Ints  # a DRAW for each row; without them every row is greedy
+    tokens: Ints
     rows: int
     width: int
+    peak_weight: float  # the integer weight of the likeliest token, a power of two

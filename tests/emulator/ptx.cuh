@@ -51,10 +51,16 @@ DEVICE T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(
 template <typename T>
 DEVICE void atomicOr(T* at, T value) { *at |= value; }
 template <typename T>
-DEVICE void atomicAdd(T* at, T value) {
+__attribute__((no_sanitize_address, noinline)) static void store_unchecked(T* at, T value) { *at = value; }
+// In shared memory it counts as a read: it races with plain writes, and not with other atomics.
+template <typename T>
+DEVICE T atomicAdd(T* at, T value) {
   static_assert(std::is_integral_v<T>, "float atomics would make results vary from run to run");
-  *at += value;
+  T before = *at;
+  store_unchecked(at, before + value);
+  return before;
 }
+DEVICE void __threadfence() {}
 
 DEVICE char* shared_memory() { return machine::shared_memory(); }
 DEVICE float half_to_float(unsigned short bits) { return machine::to_float(bits, false); }

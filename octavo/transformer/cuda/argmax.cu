@@ -1,15 +1,38 @@
-// The greedy token of each row of logits. A block owns a row.
-#include "args.cuh"
+// The first maximum of each row of logits; -1 if the row has NaN, or if the maximum is infinite.
+#include "choice.cuh"
 
-KERNEL __launch_bounds__(THREADS) argmax(const ArgmaxArgs a) {
-  const float* x = a.x + blockIdx.x * a.width;
-  float peak = -INFINITE;
-  int index = 0;
-  _Pragma("unroll 8") for (int i = threadIdx.x; i < a.width; i += THREADS) {
-    float value = x[i] == x[i] ? x[i] : INFINITE;
-    if (value > peak) peak = value, index = i;
+constexpr i64 LAST_INDEX = 0x7FFFFFFF;
+
+// One integer that ranks by logit, with NaN as infinity, and then by the lower index.
+DEVICE i64 rank_of(float logit, i64 index) {
+  return (i64)key_of(logit == logit ? logit : INFINITE) << 31 | (LAST_INDEX - index);
+}
+
+DEVICE i64 block_max(i64 value) {
+  i64* shared = (i64*)shared_memory();
+  value = lanes_max(value);
+  if (threadIdx.x % 32 == 0) shared[threadIdx.x / 32] = value;
+  __syncthreads();
+  UNROLL for (int warp = 0; warp < WARPS; ++warp) value = greater(value, shared[warp]);
+  return value;
+}
+
+KERNEL __launch_bounds__(THREADS) argmax(const ChoiceLaunch a) {
+  i64 row = blockIdx.x / (unsigned)a.chunks;
+  i64 first = blockIdx.x % (unsigned)a.chunks * (i64)CHUNK + threadIdx.x;
+  float logits[RUN];
+  load_logits(logits, a.call, row, first, THREADS);
+  i64 best = 0;
+  UNROLL for (int i = 0; i < RUN; ++i) best = greater(best, rank_of(logits[i], lesser(first + i * THREADS, LAST_INDEX)));
+  best = block_max(best);
+
+  if (a.chunks > 1) {
+    if (threadIdx.x == 0) a.parts[blockIdx.x] = best;
+    if (!arrived_last(a, row)) return;
+    for (i64 chunk = threadIdx.x; chunk < a.chunks; chunk += THREADS)
+      best = greater(best, load_fresh(a.parts + row * a.chunks + chunk));
+    best = block_max(best);
   }
-  float best = across_warps(lanes_max(peak), greater<float>);
-  index = -across_warps(lanes_max(peak == best ? -index : -(int)a.width), greater<int>);
-  if (threadIdx.x == 0) a.out[blockIdx.x] = fabsf(best) < INFINITE ? index : -1;
+  bool finite = best >> 31 > key_of(-INFINITE) && best >> 31 < key_of(INFINITE);
+  if (threadIdx.x == 0) a.call.tokens[row] = finite ? LAST_INDEX - (best & LAST_INDEX) : -1;
 }

@@ -1,4 +1,4 @@
-// The records of transformer/args.py, and the reduction that both kernels need.
+// The norm's record of transformer/args.py, and a reduction across a block.
 #pragma once
 #include "common.cuh"
 
@@ -9,12 +9,6 @@ struct NormArgs {
   int* picks;
   i64 rows, sections, width, kind;
   alignas(8) float eps;
-};
-
-struct ArgmaxArgs {
-  float* x;
-  int* out;
-  i64 rows, width;
 };
 
 // Every thread gets the combination, in warp order, of a value that each warp has already reduced.
