@@ -43,10 +43,16 @@ class CudaBackend:
 
 @cache
 def cuda_library():
-    """(CuPy or its imitation, whether it is the imitation). OCTAVO_TEST_CUDA=emulator passes a GPU over."""
-    if os.environ.get("OCTAVO_TEST_CUDA") != "emulator":
-        with suppress(ImportError, RuntimeError):
-            runtime.cuda_device("tests", 0)
+    """(CuPy or its imitation, whether it is the imitation).
+
+    OCTAVO_TEST_CUDA=emulator passes a GPU over, and OCTAVO_TEST_CUDA=gpu fails without one.
+    """
+    wanted = os.environ.get("OCTAVO_TEST_CUDA") or "any"
+    if wanted not in ("any", "gpu", "emulator"):
+        raise ValueError(f"OCTAVO_TEST_CUDA must be gpu or emulator; got {wanted!r}")
+    if wanted != "emulator":
+        with suppress(*(() if wanted == "gpu" else (ImportError, RuntimeError))):
+            runtime.cuda_device("OCTAVO_TEST_CUDA=gpu", 0)
             return runtime.import_cupy(), False
     from tests import emulator
 
