@@ -11,19 +11,29 @@ T = TypeVar("T")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+def _shown(value: object) -> str:
+    """A value for a message. Python refuses to print an integer of thousands of digits."""
+    if isinstance(value, int) and abs(value) >= 10**40:
+        return f"an integer of {value.bit_length()} bits"
+    return str(value) if isinstance(value, numbers.Real) else repr(value)
+
+
 def integer(op: str, name: str, value: Any, least: int = 0, most: int = 2**31 - 1) -> int:
+    """`value` as a Python int from `least` to `most`. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{op}: {name} must be an integer; got {value!r}")
     if not least <= int(value) <= most:
-        raise ValueError(f"{op}: {name} must be from {least} to {most}; got {value}")
+        raise ValueError(f"{op}: {name} must be from {least} to {most}; got {_shown(value)}")
     return int(value)
 
 
 def real(op: str, name: str, value: Any, least: float = -FLOAT32_MAX, most: float = FLOAT32_MAX) -> float:
+    """`value` as a Python float from `least` to `most`, which float32 can hold."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number; got {value!r}")
-    if not abs(float(value)) <= FLOAT32_MAX:
-        raise ValueError(f"{op}: {name} must be finite in float32; got {value}")
+    too_long = isinstance(value, numbers.Rational) and abs(int(value)) > FLOAT32_MAX  # even for `float`
+    if too_long or not abs(float(value)) <= FLOAT32_MAX:
+        raise ValueError(f"{op}: {name} must be finite in float32; got {_shown(value)}")
     if not least <= float(value) <= most:
         rule = f"at least {least:g}" if float(value) < least else f"at most {most:g}"
         raise ValueError(f"{op}: {name} must be {rule}; got {value}")
@@ -44,11 +54,12 @@ def flag(op: str, name: str, value: Any) -> bool:
 
 
 def one_of(op: str, name: str, value: Any, allowed: Collection[T]) -> T:
+    """The member of `allowed`, which are strings, integers or None, that equals `value`."""
     if value is None or (isinstance(value, str | numbers.Integral) and not isinstance(value, bool)):
         for option in allowed:
             if value == option:
                 return option
-    raise ValueError(f"{op}: {name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+    raise ValueError(f"{op}: {name} must be one of {', '.join(map(repr, allowed))}; got {_shown(value)}")
 
 
 def instance(op: str, name: str, value: Any, kind: type[T]) -> T:
