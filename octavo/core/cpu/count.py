@@ -35,17 +35,31 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     return quota
 
 
+def _allowed_cpus(pid: int) -> set[int]:
+    """The CPUs that a process may run on, and none if it cannot be seen. 0 is this process."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    try:
+        return set(os.sched_getaffinity(pid))
+    except OSError:
+        return set()
+
+
 def default_threads() -> int:
+    """OCTAVO_NUM_THREADS, or else this process's share of the CPUs that it may use."""
     if setting := os.environ.get("OCTAVO_NUM_THREADS", "").strip():
         if not setting.isdecimal():
             raise ValueError(f"OCTAVO_NUM_THREADS must be a whole number; got {setting!r}")
         return checks.integer("environment", "OCTAVO_NUM_THREADS", int(setting), 1, MAX_THREADS)
-    host = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
+    own = _allowed_cpus(0)
     ranks = max(int(n) if (n := os.environ.get(name, "")).isdecimal() else 1 for name in _RANKS_ON_HOST)
-    # Ranks on one host share it, unless their launcher has already bound each to no more than its share.
-    share = min(allowed, min(host, cgroup_quota()) / max(ranks, 1))
-    return min(max(round(share) if ranks == 1 else int(share), 1), MAX_THREADS)
+    if ranks <= 1:
+        threads = round(min(len(own), cgroup_quota()))
+    else:
+        # The ranks on a host share their launcher's CPUs, of which it may have bound each to only some.
+        shared = min(len(own | _allowed_cpus(os.getppid())), cgroup_quota())
+        threads = min(len(own), int(shared / ranks))
+    return min(max(threads, 1), MAX_THREADS)
 
 
 def get_num_threads() -> int:
