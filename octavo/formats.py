@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from octavo.core import checks
+from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device
 from octavo.core.dispatch import Call
 from octavo.core.dtypes import BFLOAT16, FLOAT64
@@ -31,7 +32,8 @@ _LONGEST_GROUP = 128
 
 def from_gguf(data: Any, tensor_type: Any) -> QuantizedWeight:
     """From the (n, bytes in a row) uint8 data of type "Q8_0" or "Q4_0", by name or gguf's enum."""
-    op, name = "from_gguf", getattr(tensor_type, "name", tensor_type)
+    op = "from_gguf"
+    name = getattr(tensor_type, "name", tensor_type)
     if isinstance(name, str) and name in _GGUF_WITH_ZERO_POINTS:
         raise ValueError(f"{op}: zero points are not supported, and {name} has one in each block")
     bits = _GGUF_BITS[checks.one_of(op, "tensor_type", name, _GGUF_BITS)]
@@ -40,14 +42,16 @@ def from_gguf(data: Any, tensor_type: Any) -> QuantizedWeight:
         data = _typed(call, "data", data, np.uint8)
         if data.ndim != 2 or data.shape[1] % size:
             raise ValueError(f"{op}: {name} data must have shape (n, blocks * {size}); got {data.shape}")
-        n, count = len(data), data.shape[1] // size
+        n = len(data)
+        count = data.shape[1] // size
         blocks = data.reshape(n, count, size)
         scales = blocks[:, :, :2].copy().reshape(n * count * 2).view(np.float16).reshape(n, count)
         codes = call.device.empty((n, count, _GGUF_BLOCK), np.uint8)
         if bits == 8:
             codes[...] = blocks[:, :, 2:]
         else:
-            codes[:, :, :16], codes[:, :, 16:] = (blocks[:, :, 2:] & 15) - 8, (blocks[:, :, 2:] >> 4) - 8
+            codes[:, :, :16] = (blocks[:, :, 2:] & 15) - 8
+            codes[:, :, 16:] = (blocks[:, :, 2:] >> 4) - 8
         return _weight(call, codes.view(np.int8).reshape(n, count * _GGUF_BLOCK), scales, bits, _GGUF_BLOCK)
 
 
@@ -57,10 +61,12 @@ def to_gguf(qw: QuantizedWeight) -> Any:
     k must be a multiple of 32, and float16 must hold every scale: quantize with `scale_dtype="float16"`.
     """
     op = "to_gguf"
-    (n, k), home = checks.instance(op, "qw", qw, QuantizedWeight).shape, qw._home
+    n, k = checks.instance(op, "qw", qw, QuantizedWeight).shape
+    home = qw._home
     if k % _GGUF_BLOCK:
         raise ValueError(f"{op}: k must be a multiple of {_GGUF_BLOCK}; got {k}")
-    count, size = k // _GGUF_BLOCK, 2 + _GGUF_BLOCK * qw.bits // 8
+    count = k // _GGUF_BLOCK
+    size = 2 + _GGUF_BLOCK * qw.bits // 8
     with home.current():
         scales = home.download(_block_scales(qw, _GGUF_BLOCK)).astype(np.float32)
         with np.errstate(over="ignore"):
@@ -83,14 +89,17 @@ def from_matmul_nbits(
     """From the inputs and attributes of a symmetric MatMulNBits node, under their ONNX names."""
     op = "from_matmul_nbits"
     _refuse_zero_points(op, zero_points)
-    k, n = checks.integer(op, "K", K), checks.integer(op, "N", N)
+    k = checks.integer(op, "K", K)
+    n = checks.integer(op, "N", N)
     bits = checks.one_of(op, "bits", bits, CODE_OF_BITS)
     block = checks.integer(op, "block_size", block_size, 32)
     if block & (block - 1):
         raise ValueError(f"{op}: block_size must be a power of two; got {block}")
-    count, size = -(-k // block), block * bits // 8
+    count = ceil_div(k, block)
+    size = block * bits // 8
     with Call(op) as call:
-        data, scales = _typed(call, "B", B, np.uint8), _scales(call, scales, [(n, count), (n * count,)])
+        data = _typed(call, "B", B, np.uint8)
+        scales = _scales(call, scales, [(n, count), (n * count,)])
         if data.shape != (n, count, size):
             raise ValueError(f"{op}: B must have shape {(n, count, size)}; got {data.shape}")
         data = data.reshape(n, count * size)
@@ -98,17 +107,19 @@ def from_matmul_nbits(
         if bits == 8:
             codes[...] = data ^ 0x80
         else:
-            codes[:, ::2], codes[:, 1::2] = (data & 15) - 8, (data >> 4) - 8
+            codes[:, ::2] = (data & 15) - 8
+            codes[:, 1::2] = (data >> 4) - 8
         group = min(block, _LONGEST_GROUP)
-        scales = _repeated(call.device, scales.reshape(n, count), block // group, -(-k // group))
+        scales = _repeated(call.device, scales.reshape(n, count), block // group, ceil_div(k, group))
         return _weight(call, codes.view(np.int8)[:, :k], scales, bits, group)
 
 
 def to_matmul_nbits(qw: QuantizedWeight) -> tuple[Any, Any, dict[str, int]]:
     """`B`, `scales` and the attributes of a MatMulNBits node. The node wants scales in its input's dtype."""
-    (n, k), home = checks.instance("to_matmul_nbits", "qw", qw, QuantizedWeight).shape, qw._home
+    n, k = checks.instance("to_matmul_nbits", "qw", qw, QuantizedWeight).shape
+    home = qw._home
     block = qw.group_size or _LONGEST_GROUP
-    count = -(-k // block)
+    count = ceil_div(k, block)
     with home.current():
         codes = home.zeros((n, count * block), np.uint8)
         codes[:, :k] = qw.codes().view(np.uint8)
@@ -189,7 +200,7 @@ def _biased_nibbles(low: Array, high: Array) -> Array:
 
 def _block_scales(qw: QuantizedWeight, block: int) -> Array:
     """A scale for every `block` columns, which divides the group size."""
-    count = -(-qw.shape[1] // block)
+    count = ceil_div(qw.shape[1], block)
     return _repeated(qw._home, qw.scales(), count if qw.group_size is None else qw.group_size // block, count)
 
 

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from octavo.core import checks
+from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device, device_named
 from octavo.core.dispatch import to_host
 from octavo.core.dtypes import BFLOAT16
@@ -20,7 +21,8 @@ from octavo.quant import layouts
 from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, count_groups
 
 VERSION = 1
-VERSION_KEY, WEIGHTS_KEY = "octavo.version", "octavo.weights"
+VERSION_KEY = "octavo.version"
+WEIGHTS_KEY = "octavo.weights"
 DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": BFLOAT16,
@@ -52,10 +54,12 @@ class Plain(NamedTuple):
 
     @classmethod
     def of(cls, qw: QuantizedWeight) -> "Plain":
-        (n, k), home = qw.shape, qw._home
+        (n, k) = qw.shape
+        home = qw._home
         with home.current():
-            data, scales = home.download(qw._permuted("plain")._data), home.download(qw.scales())
-        codes = data[: layouts.storage_bytes("plain", n, k, qw.bits)].reshape(n, -(-k * qw.bits // 8))
+            data = home.download(qw._permuted("plain")._data)
+            scales = home.download(qw.scales())
+        codes = data[: layouts.storage_bytes("plain", n, k, qw.bits)].reshape(n, ceil_div(k * qw.bits, 8))
         return cls(codes.view(np.int8) if qw.bits == 8 else codes, scales, k, qw.bits, qw.group_size)
 
     def columns(self, cols: range) -> "Plain":
@@ -64,7 +68,8 @@ class Plain(NamedTuple):
 
     def weight(self, op: str, home: Device) -> QuantizedWeight:
         with home.current():
-            data, scales = home.upload(self.codes).view(np.uint8), home.upload(self.scales)
+            data = home.upload(self.codes).view(np.uint8)
+            scales = home.upload(self.scales)
             shape = (len(self.codes), self.k)
             return QuantizedWeight._from_bytes(
                 op, home, "plain", data, scales, shape, self.bits, self.group_size
@@ -73,8 +78,9 @@ class Plain(NamedTuple):
 
 def _column_spans(cols: range, bits: int, group_size: int | None) -> tuple[range, range]:
     """The bytes and the groups of a row that hold `cols`, which must start on a group and on a byte."""
-    byte, group = cols.start * bits // 8, cols.start // group_size if group_size else 0
-    return range(byte, byte - (-len(cols) * bits // 8)), range(
+    byte = cols.start * bits // 8
+    group = cols.start // group_size if group_size else 0
+    return range(byte, byte + ceil_div(len(cols) * bits, 8)), range(
         group, group + count_groups(len(cols), group_size)
     )
 
@@ -112,7 +118,8 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
         raise TypeError(
             f"{op}: tensors must be a mapping of names to weights or arrays; got {type(tensors).__name__}"
         )
-    arrays, weights = {}, {}
+    arrays = {}
+    weights = {}
     for name, value in tensors.items():
         if checks.instance(op, "a name", name, str) == "__metadata__":
             raise ValueError(f"{op}: the name '__metadata__' is reserved by safetensors")
@@ -149,7 +156,8 @@ class TensorFile:
     """A safetensors file, ours or not, whose header has been checked. Tensors are read on request."""
 
     def __init__(self, op: str, path: PathLike) -> None:
-        self.op, self.path = op, checked_path(op, path)
+        self.op = op
+        self.path = checked_path(op, path)
         with self._open() as file:
             metadata = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -194,7 +202,7 @@ class TensorFile:
         described = {}
         for name, (n, k, bits, group_size) in weights.items():
             for part, shape, dtypes in (
-                (f"{name}.codes", (n, -(-k * bits // 8)), ("I8",) if bits == 8 else ("U8",)),
+                (f"{name}.codes", (n, ceil_div(k * bits, 8)), ("I8",) if bits == 8 else ("U8",)),
                 (f"{name}.scales", (n, count_groups(k, group_size)), ("F32", "F16", "BF16")),
             ):
                 found = self.entries.pop(part, None)
@@ -236,7 +244,8 @@ class TensorFile:
 
 def load(path: PathLike, device: str = "cpu") -> dict[str, Any]:
     """Read what `save` wrote, or any safetensors file, as QuantizedWeights and arrays on `device`."""
-    home, file = device_named("load", device), TensorFile("load", path)
+    home = device_named("load", device)
+    file = TensorFile("load", path)
     tensors = {}
     with home.current():
         for name, entry in file.entries.items():

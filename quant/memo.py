@@ -49,7 +49,8 @@ class Memo:
         state = [
             (a.shape, a.dtype, mark) for a, mark in zip(arrays, fingerprints(op, home, arrays), strict=True)
         ]
-        key, identity = (key, home.address(arrays[0])), id(owner)
+        key = (key, home.address(arrays[0]))
+        identity = id(owner)
         with self._lock:
             if identity not in self._entries:
                 try:

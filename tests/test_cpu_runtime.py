@@ -1,5 +1,8 @@
 """Threads, forks and the compile cache."""
 
+import ctypes
+import itertools
+import linecache
 import math
 import os
 import re
@@ -7,7 +10,9 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +74,57 @@ def test_more_threads_than_cores_or_work(rng, threads):
             assert_same_bits(x @ qw.T, want)
     with pytest.raises(ValueError, match="n must be from 1"):
         threads(0)
+
+
+def interrupted_in_the_runtime(line, function):
+    """Whether `function` ran `line` lines of core/cpu/, and so was ended by a KeyboardInterrupt."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        file = frame.f_code.co_filename
+        # Python handles no signal between a `with` block and its exit, and ignores exceptions in a finalizer.
+        if Path(file).parent != Path(count.__file__).parent or frame.f_code.co_name == "_stop":
+            return None
+        if event == "line" and "with " not in linecache.getline(file, frame.f_lineno) and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.unguarded
+def test_the_pool_works_after_an_interrupt_at_any_line(rng, threads):
+    from octavo.core.cpu.pool import current_pool
+    from octavo.core.cpu.scheduler import EPOCH
+
+    qw = ov.quantize(rng.standard_normal((256, 256)))
+    x = rng.standard_normal((1, 256))
+    want = x @ qw.T
+    for line in itertools.count():
+        threads(2)
+        x @ qw.T
+        threads(3)  # so that the interrupted call replaces the pool, and then uses it
+        if not interrupted_in_the_runtime(line, lambda: x @ qw.T):
+            break
+        tables_posted = ctypes.c_int64.from_address(current_pool().board + 8 * EPOCH)
+        before = tables_posted.value
+        assert_same_bits(x @ qw.T, want)
+        assert tables_posted.value == before + 1, f"line {line}"
+    assert line > 30
+    threads(1)
+    x @ qw.T
+    for thread in threading.enumerate():
+        if re.fullmatch(r"octavo-\d+", thread.name):
+            thread.join(60)  # one whose start was interrupted leaves by itself
+            assert not thread.is_alive()
 
 
 @pytest.mark.process
@@ -155,8 +211,10 @@ def test_the_compile_cache(tmp_path):
     cold = [finish(process) for process in [run() for _ in range(4)]]
     assert [out[0] for out, _ in cold] == ["1.0"] * 4
     assert max(err.count("compiling kernels") for _, err in cold) == 1
+    entries = [path for path in (tmp_path / "cache").glob("*/*") if path.suffix != ".lock"]
+    assert sum(int(out[1]) for out, _ in cold) == len(entries), "each is compiled by one process"
     assert finish(run()) == (["1.0", "0"], "")
-    (entry,) = (tmp_path / "cache").glob("*/transformer_*")
+    (entry,) = (path for path in entries if path.name.startswith("transformer_"))
     entry.write_bytes(entry.read_bytes()[:-100])
     assert finish(run())[0] == ["1.0", "1"]
     for unrelated in ("engine/model.py", "attention/cpu/attend.py", "core/cuda/runtime.py"):
@@ -228,22 +286,25 @@ def test_cgroup_quotas(tmp_path, files, quota):
 
 
 @pytest.mark.parametrize(
-    ("allowed", "quota", "environment", "want"),
+    ("own", "launcher", "quota", "environment", "want"),
     [
-        (8, math.inf, {}, 8),
-        (3, math.inf, {}, 3),
-        (8, 2, {}, 2),
-        (8, 0.3, {}, 1),
-        (8, math.inf, {"MPI_LOCALNRANKS": "4"}, 2),
-        (2, math.inf, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 2),
-        (8, 2, {"MPI_LOCALNRANKS": "4"}, 1),
-        (8, 2, {"OCTAVO_NUM_THREADS": "5"}, 5),
+        (8, 8, math.inf, {}, 8),
+        (3, 8, math.inf, {}, 3),
+        (8, 8, 2, {}, 2),
+        (8, 8, 0.3, {}, 1),
+        (64, 64, math.inf, {"MPI_LOCALNRANKS": "4"}, 16),
+        (8, 8, math.inf, {"MPI_LOCALNRANKS": "4"}, 2),  # unbound ranks in a cpuset
+        (2, 8, math.inf, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 2),  # each bound to its share
+        (8, 64, math.inf, {"LOCAL_WORLD_SIZE": "4"}, 8),
+        (32, 64, math.inf, {"MPI_LOCALNRANKS": "4"}, 16),  # two to a socket
+        (8, 8, 2, {"MPI_LOCALNRANKS": "4"}, 1),
+        (8, 8, 2, {"OCTAVO_NUM_THREADS": "5"}, 5),
     ],
 )
-def test_the_default_thread_count_on_eight_cores(monkeypatch, allowed, quota, environment, want):
+def test_the_default_thread_count_on_64_cores(monkeypatch, own, launcher, quota, environment, want):
     monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launcher if pid else own), raising=False)
     monkeypatch.setattr(count, "cgroup_quota", lambda: quota)
     assert count.default_threads() == want
 
@@ -299,6 +360,25 @@ def test_a_kernel_that_can_raise_is_refused():
 
     with pytest.raises(TypeError, match="can raise"):
         native("test_raising", steps_by)
+
+
+@pytest.mark.parametrize("moved", [{"data_field": memory.DATA_FIELD + 8}, {"first_item": 16}])
+def test_another_object_layout_is_refused(moved):
+    with pytest.raises(ImportError, match="object layout of NumPy"):
+        memory.check_object_layout(**moved)
+
+
+@pytest.mark.parametrize(
+    "value", [10**400, -(10**5000), Fraction(10**400, 3)], ids=["long", "longer", "ratio"]
+)
+def test_a_huge_number_is_named_like_any_other_bad_one(value):
+    x = np.ones((1, 32), np.float32)
+    with pytest.raises(ValueError, match="eps must be finite in float32"):
+        ov.rms_norm(x, None, value)
+    with pytest.raises(ValueError, match="n must be from 1 to 1024; got an integer of"):
+        ov.set_num_threads(int(value))
+    with pytest.raises(ValueError, match="bits must be one of"):
+        ov.quantize(x, int(value))
 
 
 def test_lasting_memory_is_zeroed_and_outlives_its_neighbours():

@@ -9,13 +9,15 @@ import hashlib
 import logging
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 KERNEL_FOLDERS = ("core", "quant", "attention", "transformer")
 DIGEST_BYTES = 32
+PATIENCE = 120  # seconds to wait for a process that is compiling the same entry, and may have been suspended
 
 
 def folder_path(folder: str) -> Path:
@@ -73,6 +75,20 @@ def read(entry: str) -> bytes | None:
             if hashlib.sha256(data[DIGEST_BYTES:]).digest() == data[:DIGEST_BYTES]:
                 return data[DIGEST_BYTES:]
     return None
+
+
+@contextmanager
+def reading(entry: str) -> Iterator[bytes | None]:
+    """The entry, or None if the caller must compile and `write` it. Meanwhile others that want it wait."""
+    stored = read(entry)
+    with ExitStack() as held:
+        if stored is None:
+            from filelock import FileLock
+
+            with suppress(OSError, NotImplementedError):  # a time-out, or nowhere to keep a lock
+                held.enter_context(FileLock(directories()[-1] / f"{entry}.lock", timeout=PATIENCE))
+            stored = read(entry)
+        yield stored
 
 
 def write(entry: str, data: bytes) -> None:

@@ -24,7 +24,9 @@ def _mix(word: int, position: int) -> int:
 
 @Kernel
 def mix_words(a: FingerprintArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
-    words, whole, total = cast(a.data, int64), a.size // 8, 0
+    words = cast(a.data, int64)
+    whole = a.size // 8
+    total = 0
     for i in range(first * RUN, min(last * RUN, whole)):
         total += _mix(words[i], i)
     if last * RUN > whole:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32
 
+from octavo.core.arithmetic import ceil_div, round_up
 from octavo.core.cpu import target
 from octavo.core.cpu.count import get_num_threads
 from octavo.core.cpu.jit import Const, Kernel, inline
@@ -23,7 +24,7 @@ from octavo.quant.args import SWIGLU, Epilogue, Packed
 from octavo.quant.cpu.epilogue import finish_row
 from octavo.quant.cpu.staging import StageArgs, Staged, stage_rows
 from octavo.quant.cpu.tile import STEP, TOTALS, Piece, multiply_tile, step_bytes
-from octavo.quant.layouts import K_UNIT, PANEL, ROW_UNIT, round_up
+from octavo.quant.layouts import K_UNIT, PANEL, ROW_UNIT
 
 # With six rows on AVX2 the product needs all 16 registers, and LLVM spills; five also measured faster.
 TILE_ROWS = 5 if (target.TILE_ROWS, target.REGISTERS) == (6, 16) else target.TILE_ROWS
@@ -55,19 +56,21 @@ def linear(
     exact = exact or code not in (I8, I4)
     padded = round_up(k, K_UNIT["cpu"])
     block = min(weight.group, MAX_BLOCK)
-    blocks = -(-padded // block)
+    blocks = ceil_div(padded, block)
     stride = (padded if exact else padded // 2) + PANEL  # a spare line keeps rows in different sets
     slack = m + 8  # a tile may read, and waste, rows past the last
     words = workspace.array("staged", (slack, stride), np.int32)
     scales = workspace.array("staged scales", (slack, blocks), np.float32)
     staged = Staged(words, scales, stride, blocks, block.bit_length() - 1, padded)
 
-    units, threads = -(-epilogue.width // ROW_UNIT), get_num_threads()
-    row_blocks = max(-(-m // BLOCK_ROWS), min(2 * threads // units, m // (4 * TILE_ROWS)))
-    block_rows = round_up(-(-m // row_blocks), TILE_ROWS)
+    units = ceil_div(epilogue.width, ROW_UNIT)
+    threads = get_num_threads()
+    row_blocks = max(ceil_div(m, BLOCK_ROWS), min(2 * threads // units, m // (4 * TILE_ROWS)))
+    block_rows = round_up(ceil_div(m, row_blocks), TILE_ROWS)
     args = ProductArgs(staged, weight, epilogue, m, block_rows, units)
     kernel = product_exact if exact else product_fast
-    tasks, least = -(-m // block_rows) * units, 1 + 512 // (m * k + 1)
+    tasks = ceil_div(m, block_rows) * units
+    least = 1 + 512 // (m * k + 1)
     stream = weight.data if tasks == units else None
     return [
         Step(stage_rows[int(exact)], StageArgs(matrix(x), k, staged), m, least=1 + 8192 // (k + 1)),
@@ -84,7 +87,10 @@ def _stream(
     That makes two long streams. Neighbouring panels would start a new one for every tile, which costs a
     weight of 576 columns up to a quarter of its speed.
     """
-    x, w, half, pair = a.x, a.weight, panels // 2, totals + STREAM_ROWS * TOTALS
+    x = a.x
+    w = a.weight
+    half = panels // 2
+    pair = totals + STREAM_ROWS * TOTALS
     for p in range(half):
         piece = Piece(row, panel + p, half, 1, 0, x.k, NEAR if rows <= 2 else AHEAD, step_bytes(code))
         if rows == 1:
@@ -105,8 +111,11 @@ def _reuse(
     a: ProductArgs, row: int, rows: int, panel: int, panels: int, totals: Pointer, code: Const, exact: Const
 ) -> None:
     """Every row tile against a piece of a panel that stays in L1; each fetches a share of the next."""
-    x, w = a.x, a.weight
-    tiles, step, across = -(-rows // TILE_ROWS), step_bytes(code), TILE_COLS // PANEL
+    x = a.x
+    w = a.weight
+    tiles = ceil_div(rows, TILE_ROWS)
+    step = step_bytes(code)
+    across = TILE_COLS // PANEL
     chunk = x.k if tiles == 1 else max(PIECE_BYTES // (across * step) * STEP, MAX_BLOCK)
     for start in range(0, max(x.k, 1), max(chunk, 1)):
         stop = min(start + chunk, x.k)
@@ -116,7 +125,7 @@ def _reuse(
             r = 0
             for tile in range(tiles):
                 ahead = AHEAD if tiles == 1 else following + tile * size // tiles
-                piece = Piece(row + r, panel + p, 1, across, start, stop, ahead, -(-step // tiles))
+                piece = Piece(row + r, panel + p, 1, across, start, stop, ahead, ceil_div(step, tiles))
                 at = totals + (r * TOTALS + p * PANEL)
                 if rows - r <= (tiles - tile - 1) * TILE_ROWS + SHORT_ROWS:
                     multiply_tile(x, w, piece, at, SHORT_ROWS, TILE_COLS, code, exact)
@@ -128,17 +137,22 @@ def _reuse(
 
 @inline
 def _product(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Const, exact: Const) -> None:
-    e, gate = a.epilogue, cast(scratch, float32)
-    up, spare = gate + TOTALS_SIZE, gate + 2 * TOTALS_SIZE
+    e = a.epilogue
+    gate = cast(scratch, float32)
+    up = gate + TOTALS_SIZE
+    spare = gate + 2 * TOTALS_SIZE
     while first < last:
         row_block, unit = divmod(first, a.units)
         units = min(last - first, a.units - unit, MAX_UNITS)
-        row, col = row_block * a.block_rows, unit * ROW_UNIT
-        rows, count = min(a.block_rows, a.m - row), min(units * ROW_UNIT, e.width - col)
+        row = row_block * a.block_rows
+        col = unit * ROW_UNIT
+        rows = min(a.block_rows, a.m - row)
+        count = min(units * ROW_UNIT, e.width - col)
         for half in range(1 + (e.activation >= SWIGLU)):
-            totals, begin = up if half else gate, half * e.width + col
+            totals = up if half else gate
+            begin = half * e.width + col
             panel = begin // ROW_UNIT * 2
-            panels = -(-(begin + count) // ROW_UNIT) * 2 - panel
+            panels = ceil_div(begin + count, ROW_UNIT) * 2 - panel
             if rows <= STREAM_ROWS:
                 _stream(a, row, rows, panel, panels, totals, code, exact)
             else:

@@ -3,6 +3,7 @@
 import numpy as np
 from numba import float32, int8, uint8, uint16, uint32
 
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.convert import fill, read_floats, read_row, write_row
 from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast
@@ -25,8 +26,9 @@ def permute(args: PermuteArgs, bits: int) -> list[Step]:
     if bits == 8 and args.k % 2 == 0 and all((np.diff(side.cols)[::2] == 1).all() for side in sides):
         # Both layouts keep the columns in adjacent pairs, which move as one.
         source, target = (Addressing(side.rows // 2, side.cols[::2] // 2, side.biased) for side in sides)
-        args, bits = args._replace(source_at=source, target_at=target, k=args.k // 2), 16
-    return [Step(kernels[bits], args, -(-args.n // ROW_UNIT), least=1 + 512 // (args.k + 1))]
+        args = args._replace(source_at=source, target_at=target, k=args.k // 2)
+        bits = 16
+    return [Step(kernels[bits], args, ceil_div(args.n, ROW_UNIT), least=1 + 512 // (args.k + 1))]
 
 
 def decode(args: DecodeArgs, code: int) -> list[Step]:
@@ -44,9 +46,11 @@ def move_elements(a: PermuteArgs, first: int, last: int, scratch: Pointer, bits:
     for block in range(first * ROW_UNIT, min(last * ROW_UNIT, a.n), ROW_UNIT):
         for start in range(0, a.k, COLUMNS):
             for row in range(block, min(block + ROW_UNIT, a.n)):
-                source_row, target_row = a.source_at.rows[row], a.target_at.rows[row]
+                source_row = a.source_at.rows[row]
+                target_row = a.target_at.rows[row]
                 for col in range(start, min(start + COLUMNS, a.k)):
-                    source, target = source_row + a.source_at.cols[col], target_row + a.target_at.cols[col]
+                    source = source_row + a.source_at.cols[col]
+                    target = target_row + a.target_at.cols[col]
                     if bits == 4:
                         a.target[target >> 1] |= (_nibble(a.source, source) ^ flip * 8) << (target & 1) * 4
                     elif bits == 8:
@@ -59,7 +63,9 @@ def move_elements(a: PermuteArgs, first: int, last: int, scratch: Pointer, bits:
 
 @inline
 def _gather(a: DecodeArgs, row: int, start: int, count: int, values: Pointer, code: Const) -> None:
-    data, base, cols = a.weight.data, a.at.rows[row], a.at.cols + start
+    data = a.weight.data
+    base = a.at.rows[row]
+    cols = a.at.cols + start
     if code == I8:
         for i in range(count):
             values[i] = int8(data[base + cols[i]] ^ a.at.biased * 0x80)
@@ -78,7 +84,8 @@ def _gather(a: DecodeArgs, row: int, start: int, count: int, values: Pointer, co
 
 @Kernel
 def decode_rows(a: DecodeArgs, first: int, last: int, scratch: Pointer, code: Const) -> None:
-    w, values = a.weight, cast(scratch, float32)
+    w = a.weight
+    values = cast(scratch, float32)
     for index in range(first, last):
         row = a.ids[index] if address_of(a.ids) else index
         scales = w.scales + (row // PANEL * w.groups * PANEL + row % PANEL)

@@ -51,13 +51,15 @@ def _window(a: QuantizeArgs, row: int, at: int, start: int, stop: int, values: P
 @inline
 def _extreme(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer) -> float:
     """The value of largest magnitude, the positive one of a tie; NaN if any is not finite."""
-    largest, highest = zeros(1, PANEL, int32), zeros(1, PANEL, float32)
+    largest = zeros(1, PANEL, int32)
+    highest = zeros(1, PANEL, float32)
     for at in range(start, stop, WINDOW):
         count = min(WINDOW, stop - at)
         read_row(a.w, row, at, count, values)
         for i in range(0, count, PANEL):
             w = load(values + i, PANEL)
-            largest, highest = maximum(largest, magnitude_bits(w)), maximum(highest, w)
+            largest = maximum(largest, magnitude_bits(w))
+            highest = maximum(highest, w)
     bits = reduce_max(largest)
     if bits >= INFINITY_BITS:
         return float32(math.nan)
@@ -68,7 +70,8 @@ def _extreme(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer) 
 @inline
 def _search(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer, extreme: float) -> float:
     """The least-squares scale of the trial codes q that fit best: those with the largest (u.q)^2 / q.q."""
-    units, sums = values + WINDOW, values + 2 * WINDOW
+    units = values + WINDOW
+    sums = values + 2 * WINDOW
     fill(sums, a.n_trials * 2 * PANEL, float32(0))
     for at in range(start, stop, WINDOW):
         count = _window(a, row, at, start, stop, values)
@@ -76,11 +79,13 @@ def _search(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer, e
             store(units + i, load(values + i, PANEL) / extreme)
         for trial in range(a.n_trials):
             kept = sums + trial * 2 * PANEL
-            uq, qq = load(kept, PANEL), load(kept + PANEL, PANEL)
+            uq = load(kept, PANEL)
+            qq = load(kept + PANEL, PANEL)
             for i in range(0, count, PANEL):
                 u = load(units + i, PANEL)
                 q = minimum(maximum(u * a.trials[trial], -8.0), 7.0) + ROUNDER - ROUNDER
-                uq, qq = uq + u * q, qq + q * q
+                uq = uq + u * q
+                qq = qq + q * q
             store(kept, uq)
             store(kept + PANEL, qq)
     best = fit = float32(0)
@@ -88,7 +93,8 @@ def _search(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer, e
         dot = reduce_sum(load(sums + trial * 2 * PANEL, PANEL))
         ratio = dot / reduce_sum(load(sums + (trial * 2 + 1) * PANEL, PANEL))
         if dot * ratio > fit:
-            best, fit = ratio, dot * ratio
+            best = ratio
+            fit = dot * ratio
     return extreme * best
 
 
@@ -124,7 +130,8 @@ def _store_codes(at: Pointer, codes: Tile, bits: Const) -> None:
 
 @Kernel
 def quantize_rows(a: QuantizeArgs, first: int, last: int, scratch: Pointer, bits: Const) -> None:
-    spare, values = scratch, cast(scratch, float32) + PANEL
+    spare = scratch
+    values = cast(scratch, float32) + PANEL
     row_bytes = (a.k * bits + 7) >> 3
     for row in range(first, last):
         for start in range(0, a.k, max(a.group, 1)):

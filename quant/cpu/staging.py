@@ -17,7 +17,8 @@ from octavo.core.cpu.vmath import nearest_even
 from octavo.core.records import Floats, Ints, Matrix
 
 WINDOW = 4096  # a multiple of every block
-SMALLEST_NORMAL, SMALLEST = 2.0**-126, 2.0**-149
+SMALLEST_NORMAL = 2.0**-126
+SMALLEST = 2.0**-149
 
 
 class Staged(NamedTuple):
@@ -46,7 +47,8 @@ def _round_block(values: Pointer, count: int, codes: Pointer) -> float:
     scale = largest * float32(1 / 32767)
     boost = float32(1)
     if scale < SMALLEST_NORMAL:  # round a coarse scale up, and keep its reciprocal finite
-        scale, boost = scale + float32(SMALLEST), float32(2.0**64)
+        scale = scale + float32(SMALLEST)
+        boost = float32(2.0**64)
     inverse = float32(1) / (scale * boost)
     for i in range(0, count, PANEL):
         store(codes + i, astype(nearest_even(load(values + i, PANEL) * boost * inverse), int16))
@@ -55,7 +57,8 @@ def _round_block(values: Pointer, count: int, codes: Pointer) -> float:
 
 @Kernel
 def stage_rows(a: StageArgs, first: int, last: int, scratch: Pointer, exact: Const) -> None:
-    s, block = a.staged, 1 << a.staged.block_bits
+    s = a.staged
+    block = 1 << a.staged.block_bits
     for row in range(first, last):
         words = s.words + row * s.stride
         for start in range(0, s.k, WINDOW):

@@ -83,9 +83,11 @@ def multiply_tile(
     """Add the product of a piece to totals[:rows, :cols], which a piece that starts at 0 clears first."""
     row, panel, apart, onward, start, stop, ahead, ahead_step = piece
     panel_scales = w.groups * PANEL
-    stride, scales_stride = apart * w.panel_bytes, apart * panel_scales
+    stride = apart * w.panel_bytes
+    scales_stride = apart * panel_scales
     at = w.data + (panel * w.panel_bytes + start // STEP * step_bytes(code))
-    coming, panel_end = at + ahead, address_of(w.data) + (panel + 1) * w.panel_bytes
+    coming = at + ahead
+    panel_end = address_of(w.data) + (panel + 1) * w.panel_bytes
     scales = w.scales + (panel * panel_scales + (start >> x.block_bits) * PANEL * (w.groups > 1))
     words = x.words + (row * x.stride + (start if exact else start >> 1))
     x_scales = x.scales + (row * x.blocks + (start >> x.block_bits))
@@ -115,15 +117,19 @@ def multiply_tile(
                 sums = dot_pairs(words + 2, x.stride, _pairs(at, stride, 2, cols, code), sums)
                 sums = dot_pairs(words + 3, x.stride, _pairs(at, stride, 3, cols, code), sums)
                 words = words + STEP // 2
-            at, coming = at + step_bytes(code), coming + ahead_step
+            at = at + step_bytes(code)
+            coming = coming + ahead_step
             if cols > PANEL and address_of(coming) == panel_end:
                 coming = coming + (onward - 1) * w.panel_bytes
         for p in range(cols // PANEL):
             prefetch(scales + (p * scales_stride + onward * panel_scales))
-        w_scales, before = load_panels(scales, scales_stride, cols), load_rows(totals, TOTALS, rows, cols)
+        w_scales = load_panels(scales, scales_stride, cols)
+        before = load_rows(totals, TOTALS, rows, cols)
         if exact:
             after = fma(sums, w_scales, before)
         else:
             after = fma(astype(sums, float32) * w_scales, load_rows(x_scales, x.blocks, rows, 1), before)
         store_rows(totals, TOTALS, after)
-        start, scales, x_scales = end, scales + PANEL * (w.groups > 1), x_scales + 1
+        start = end
+        scales = scales + PANEL * (w.groups > 1)
+        x_scales = x_scales + 1

@@ -108,7 +108,8 @@ def copy_items(source: Pointer, step: int, target: Pointer, stride: int, count: 
 def _read_panels(at: Pointer, dtype: int, panels: int, values: Pointer) -> None:
     size = item_size(dtype)
     for panel in range(panels):
-        source, target = at + panel * PANEL * size, values + panel * PANEL
+        source = at + panel * PANEL * size
+        target = values + panel * PANEL
         if dtype == F32:
             store(target, load_floats(source, 0, PANEL, F32))
         elif dtype == F16:
@@ -125,7 +126,8 @@ def _read_panels(at: Pointer, dtype: int, panels: int, values: Pointer) -> None:
 def _write_panels(at: Pointer, dtype: int, panels: int, values: Pointer) -> None:
     size = item_size(dtype)
     for panel in range(panels):
-        x, target = load(values + panel * PANEL, PANEL), at + panel * PANEL * size
+        x = load(values + panel * PANEL, PANEL)
+        target = at + panel * PANEL * size
         if dtype == F32:
             store(cast(target, float32), x)
         elif dtype == F16:

@@ -17,7 +17,8 @@ def _splat(builder: Any, place: Any) -> Any:
 
 def _portable(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """LLVM selects this pattern as vpmaddwd."""
-    narrow, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(I32, 2 * LANES)
+    narrow = ir.VectorType(ir.IntType(16), 2 * LANES)
+    wide = ir.VectorType(I32, 2 * LANES)
     product = builder.mul(*(builder.sext(builder.bitcast(v, narrow), wide) for v in (a, b)))
     low, high = (pick_lanes(builder, product, range(i, 2 * LANES, 2)) for i in (0, 1))
     total = builder.add(builder.add(low, high), c)
@@ -52,7 +53,8 @@ def dot_pairs(column: Any, stride: Any, b: Any, c: Any) -> Definition:
     register = _vnni if HAS_VNNI else _portable
 
     def emit(builder: Any, first: Any, step: Any, right: Any, sums: Any) -> Any:
-        (row,), results = b.split(builder, right), []
+        (row,) = b.split(builder, right)
+        results = []
         left = [builder.gep(first, [builder.mul(step, I64(r))]) for r in range(c.rows)]
         if not (AVX512 and HAS_VNNI):
             left = [_splat(builder, place) for place in left]

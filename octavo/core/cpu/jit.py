@@ -21,14 +21,18 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.core.untyped_passes import IRProcessing
+from numba.extending import register_jitable
 
 from octavo.core import cache, sources
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.pointers import cast, record_reader
 from octavo.core.cpu.target import CPU_NAME, FEATURES, TRIPLE
 
 Const = Annotated[int, "const"]  # a template parameter: each value gets its own code, less the dead branches
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+register_jitable(forceinline=True, **_OPTIONS)(ceil_div)  # so that kernels can call it too
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
@@ -98,25 +102,29 @@ def native(name: str, source: Callable[..., None], body: Callable[..., None] | N
     digest = sources.digest(Path(inspect.getfile(body or source)))
     entry = cache.entry_name("cpu", name, (target, os.environ.get("NUMBA_OPT")), digest)
     with global_compiler_lock:
-        if (stored := cache.read(entry)) is not None:
-            symbol, code = pickle.loads(stored)
-            library = cpu_target.target_context.codegen().unserialize_library(code)
-        else:
-            if numba.config.DISABLE_JIT:
-                raise RuntimeError("Octavo's kernels cannot run uncompiled; unset NUMBA_DISABLE_JIT")
-            cache.announce(entry)
-            source.__qualname__ = name  # the symbol must not clash with one cached by another process
-            compiled = numba.cfunc(types.void(*[types.int64] * source.__code__.co_argcount), **_OPTIONS)(
-                source
-            )
-            if (
-                ".const.pickledata" in compiled.inspect_llvm()
-            ):  # an exception, as a range whose step may be 0 has
-                raise TypeError(f"the kernel {name} can raise, which its caller would never learn")
-            symbol, library = compiled.native_name, compiled._library
-            cache.write(entry, pickle.dumps((symbol, library.serialize_using_object_code())))
+        with cache.reading(entry) as stored:
+            if stored is not None:
+                symbol, code = pickle.loads(stored)
+                library = cpu_target.target_context.codegen().unserialize_library(code)
+            else:
+                symbol, library = _compile(name, source, entry)
         libraries[name] = library
         return library.get_pointer_to_function(symbol)
+
+
+def _compile(name: str, source: Callable[..., None], entry: str) -> tuple[str, Any]:
+    """The symbol of `source` and Numba's library that holds it. Both are stored as the cache's `entry`."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("Octavo's kernels cannot run uncompiled; unset NUMBA_DISABLE_JIT")
+    cache.announce(entry)
+    source.__qualname__ = name  # the symbol must not clash with one cached by another process
+    signature = types.void(*[types.int64] * source.__code__.co_argcount)
+    compiled = numba.cfunc(signature, **_OPTIONS)(source)
+    if ".const.pickledata" in compiled.inspect_llvm():  # an exception, as a range whose step may be 0 has
+        raise TypeError(f"the kernel {name} can raise, which its caller would never learn")
+    library = compiled._library
+    cache.write(entry, pickle.dumps((compiled.native_name, library.serialize_using_object_code())))
+    return compiled.native_name, library
 
 
 libraries: dict[str, Any] = {}  # keeps the loaded code alive, and its assembly within reach
@@ -141,7 +149,8 @@ class Kernel:
 
     def _load(self, variant: int) -> int:
         source = self._source
-        body, read = inline(source), record_reader(get_type_hints(source)["a"])
+        body = inline(source)
+        read = record_reader(get_type_hints(source)["a"])
         byte = types.uint8
 
         def entry(args: int, first: int, last: int, scratch: int) -> None:

@@ -5,13 +5,16 @@ Streaming a small model's weights through 4 KiB pages misses the TLB every few h
 
 import ctypes
 import mmap
+import sys
 import threading
 import weakref
 from contextlib import suppress
 from math import prod
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from octavo.core.arithmetic import round_up
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
@@ -27,6 +30,24 @@ def address(array: np.ndarray) -> int:
     return _read_pointer(id(array) + DATA_FIELD).value
 
 
+def check_object_layout(data_field: int = DATA_FIELD, first_item: int = tuple.__basicsize__) -> None:
+    """Raise unless an array's data pointer and a tuple's items are where `address` and replays read them."""
+    arrays = (np.zeros(4), np.zeros(4)[1:])
+    if not (
+        sys.implementation.name == "cpython"  # elsewhere `id` is no address
+        and ctypes.sizeof(ctypes.c_void_p) == 8
+        and all(_read_pointer(id(a) + data_field).value == a.ctypes.data for a in arrays)
+        and all(_read_pointer(id(arrays) + first_item + 8 * i).value == id(a) for i, a in enumerate(arrays))
+    ):
+        raise ImportError(
+            "Octavo needs the object layout of NumPy 2 on a 64-bit CPython, which NumPy "
+            f"{np.__version__} on {sys.implementation.name} {sys.version.split()[0]} does not have"
+        )
+
+
+check_object_layout()
+
+
 def _huge_pages(size: int) -> tuple[mmap.mmap, int]:
     """A mapping, and the offset in it of `size` aligned bytes, which take memory only once touched."""
     try:
@@ -39,7 +60,8 @@ def _huge_pages(size: int) -> tuple[mmap.mmap, int]:
     return pages, start
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros that start on a cache line."""
     size = prod(shape) * np.dtype(dtype).itemsize
     if size >= HUGE_PAGE and HAS_HUGE_PAGES:
         pages, start = _huge_pages(size)
@@ -57,7 +79,7 @@ class _Slabs(threading.local):
     _next = _end = 0
 
     def take(self, size: int) -> np.ndarray:
-        rounded = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        rounded = round_up(size, mmap.PAGESIZE)
         if self._next + rounded > self._end:
             self._pages, self._next = _huge_pages(SLAB)
             self._end = self._next + SLAB
@@ -70,7 +92,7 @@ class _Slabs(threading.local):
 _slabs = _Slabs()
 
 
-def lasting_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def lasting_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """For weights and caches. A short-lived neighbour would split their huge page when it went."""
     size = prod(shape) * np.dtype(dtype).itemsize
     if size in SLAB_SIZES and HAS_HUGE_PAGES:

@@ -19,7 +19,9 @@ from octavo.core.records import fields
 Pointer: TypeAlias = Any  # inside a kernel: `p + i`, `p[i]` and `p[i] = v` count in elements
 Definition: TypeAlias = tuple[Any, Callable[..., Any]]
 
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+I8 = ir.IntType(8)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 
 class PointerType(types.CPointer):
@@ -48,7 +50,8 @@ def primitive(define: Callable[..., Definition]) -> Any:
     context = inspect.Parameter("_", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     signature = inspect.Signature([context, *inspect.signature(define).parameters.values()])
     typer.__dict__["__signature__"] = signature
-    typer.__name__, typer.__doc__ = define.__name__, define.__doc__
+    typer.__name__ = define.__name__
+    typer.__doc__ = define.__doc__
     return intrinsic(prefer_literal=True)(typer)
 
 
@@ -104,7 +107,9 @@ def prefetch(pointer: Any) -> Definition:
     """Start loading a cache line. Never faults, so it may point past an array's end."""
 
     def emit(builder: Any, value: Any) -> None:
-        read, keep, data = I32(0), I32(3), I32(1)
+        read = I32(0)
+        keep = I32(3)
+        data = I32(1)
         line = builder.bitcast(value, I8.as_pointer())
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 

@@ -8,6 +8,7 @@ this runs without the GIL.
 
 from numba import int64, uint8
 
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.jit import function, inline
 from octavo.core.cpu.pointers import (
     Pointer,
@@ -30,8 +31,10 @@ KERNEL, ARGS, TASKS, LEAST, MOST, STREAM, TASK_BYTES, DONE = range(8)
 PATCHES, N_PATCHES, DATA_FIELD = range(1, 4)
 # The board that a pool shares: two lines, the guesses, then a seat for each thread, the caller's first.
 TABLE, EPOCH, STOP, WORKERS, ACQUIRE, RELEASE, YIELD, GUESS = range(8)
-INSIDE = LINE
-GUESSES, GUESS_BITS = 2 * LINE, 12
+INSIDE = LINE  # workers that may be reading a table
+TAKEN = LINE + 1  # whether a caller has the pool
+GUESSES = 2 * LINE
+GUESS_BITS = 12
 SEATS = GUESSES + (LINE << GUESS_BITS)
 ASLEEP, LOCK, CURSOR = range(3)
 
@@ -51,7 +54,7 @@ def _relax(board: Pointer, spins: int) -> None:
 
 @inline
 def _shares(step: Pointer, threads: int) -> int:
-    return min(-(-step[TASKS] // max(step[LEAST], 1)), threads)
+    return min(ceil_div(step[TASKS], max(step[LEAST], 1)), threads)
 
 
 @inline
@@ -80,7 +83,8 @@ def _fetch(start: int) -> int:
 @inline
 def _drain(step: Pointer, origin: int, cursor: Pointer, start: int, stop: int, scratch: int) -> None:
     """Do what is unclaimed of the tasks start..stop-1, in ever shorter runs, so that all finish together."""
-    done, seen = 0, atomic_load(cursor)
+    done = 0
+    seen = atomic_load(cursor)
     while seen < origin + stop:
         first = max(seen - origin, start)
         last = min(first + min(max((stop - first) // 2, step[LEAST]), step[MOST]), stop)
@@ -94,10 +98,14 @@ def _drain(step: Pointer, origin: int, cursor: Pointer, start: int, stop: int, s
 
 @function
 def _walk(board: Pointer, table: int, me: int, scratch: int) -> None:
-    step, origin, threads = cast(table, int64), 0, board[WORKERS] + 1
-    coming, warm, cold = step, 0, 0  # the next step that streams, and the addresses still to fetch for it
+    step = cast(table, int64)
+    origin = 0
+    threads = board[WORKERS] + 1
+    coming = step  # the next step that streams
+    warm = cold = 0  # the addresses still to fetch for it
     while step[KERNEL]:
-        tasks, shares = step[TASKS], _shares(step, threads)
+        tasks = step[TASKS]
+        shares = _shares(step, threads)
         for i in range(me, me + shares if me < shares else 0):
             if i > me and atomic_load(step + DONE) == tasks:
                 break
@@ -114,7 +122,8 @@ def _walk(board: Pointer, table: int, me: int, scratch: int) -> None:
             else:
                 _relax(board, spins)
                 spins += 1
-        step, origin = step + LINE, origin + STEP_SPAN
+        step = step + LINE
+        origin = origin + STEP_SPAN
 
 
 @inline
@@ -152,10 +161,11 @@ def _learn(board: Pointer, step: Pointer) -> None:
 
 
 def lead(board_address: int, table: int, scratch: int, arrays: int) -> None:
-    """Run a table, alone if the board is null. Returns once no worker can still be reading it."""
-    board, step = cast(board_address, int64), cast(table, int64)
+    """Run a table, alone if the board is null or taken. Returns once no worker can still be reading it."""
+    board = cast(board_address, int64)
+    step = cast(table, int64)
     _rewind(step, arrays)
-    if not board_address:
+    if not board_address or atomic_swap(board + TAKEN, 1):
         while step[KERNEL]:
             if step[TASKS]:
                 call_address(step[KERNEL], (step[ARGS], 0, step[TASKS], scratch))
@@ -172,6 +182,14 @@ def lead(board_address: int, table: int, scratch: int, arrays: int) -> None:
     while atomic_load(board + INSIDE):
         _relax(board, spins)
         spins += 1
+    atomic_swap(board + TAKEN, 0)
+
+
+def dismiss(board_address: int) -> None:
+    """Make every worker return from `serve`."""
+    board = cast(board_address, int64)
+    atomic_swap(board + STOP, 1)
+    _wake(board)
 
 
 def serve(board_address: int, worker: int, scratch: int) -> None:
@@ -182,7 +200,8 @@ def serve(board_address: int, worker: int, scratch: int) -> None:
     while not atomic_load(board + STOP):
         epoch = atomic_load(board + EPOCH)
         if epoch != seen:
-            seen, spins = epoch, 0
+            seen = epoch
+            spins = 0
             atomic_add(board + INSIDE, 1)
             table = atomic_load(board + TABLE)
             if table:

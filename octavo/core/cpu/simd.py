@@ -23,7 +23,9 @@ PANEL = 16  # columns that packed operands keep side by side: a cache line of fl
 
 class TileType(types.Type):
     def __init__(self, dtype: Any, rows: int, cols: int) -> None:
-        self.dtype, self.rows, self.cols = dtype, rows, cols
+        self.dtype = dtype
+        self.rows = rows
+        self.cols = cols
         super().__init__(f"Tile[{dtype}, {rows}, {cols}]")
 
     @property
@@ -167,7 +169,8 @@ def fma(a: Any, b: Any, c: Any) -> Definition:
 @primitive
 def astype(tile: Any, dtype: Any) -> Definition:
     """Convert values. Integers wrap when narrowed; a float is truncated, and must fit its integer."""
-    source, target = tile.dtype, dtype.instance_type
+    source = tile.dtype
+    target = dtype.instance_type
     widens = target.bitwidth > source.bitwidth
     if isinstance(source, types.Float):
         name = "fptosi" if isinstance(target, types.Integer) else "fpext" if widens else "fptrunc"
@@ -304,7 +307,8 @@ def transpose(tile: Any) -> Definition:
 
     Each round zips the top rows with the bottom ones, within squares that lie side by side.
     """
-    n, squares = tile.rows, range(0, tile.cols, tile.rows)
+    n = tile.rows
+    squares = range(0, tile.cols, tile.rows)
     assert n * tile.dtype.bitwidth == 128
     result = TileType(tile.dtype, tile.cols, n)
     zips = [
