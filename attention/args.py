@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.core.records import NO_HEADS, Bytes, Floats, Heads, Ints
+from octavo.core.records import NO_HEADS, Array, Bytes, Floats, Heads, Ints
 
 MAX_HEAD_DIM = 256
 BLOCK = 16  # tokens that a cache keeps together
@@ -83,6 +83,13 @@ class Store(NamedTuple):
     head_dim: int
     padded: int  # whether rows of the pools can be read up to a multiple of 16 elements, as zeros
 
+    def packed(self) -> "Store":
+        """For sequences that lie end to end in one row: a line's `row` is then its first token."""
+        return self._replace(
+            k=self.k._replace(page_stride=self.k.token_stride),
+            v=self.v._replace(page_stride=self.v.token_stride),
+        )
+
 
 class Rope(NamedTuple):
     """Channel j is paired with j + half, in runs of 2 * half, up to `dim`."""
@@ -126,6 +133,74 @@ class AttendArgs(NamedTuple):
     rope: Rope
     scoring: Scoring
     group: int  # query heads that share a key head
+
+
+class Integers(NamedTuple):
+    """A caller's int32 or int64 values, unchecked. `size` and `stride` are in bytes."""
+
+    data: Bytes
+    size: int
+    stride: int
+
+
+NO_INTEGERS = Integers(None, 0, 0)
+
+
+def integers(array: Array) -> Integers:
+    """A 1-D array as it is, or a 0-D array repeated."""
+    return Integers(array, array.dtype.itemsize, array.strides[0] if array.ndim else 0)
+
+
+class RotateArgs(NamedTuple):
+    """x and out have a batch axis of 1. A position outside the table's first `table_rows` gives NaN."""
+
+    x: Heads
+    out: Heads
+    positions: Integers
+    rope: Rope
+    table_rows: int
+    tokens: int
+    n_heads: int
+    head_dim: int
+
+
+class PageCheck(NamedTuple):
+    """A caller's block table, and where the ids that pass go: a row for each sequence of the batch."""
+
+    ids: Integers
+    row_stride: int
+    page_size: int
+    n_pages: int
+    copy: Ints
+    copy_stride: int
+
+
+NO_PAGE_CHECK = PageCheck(NO_INTEGERS, 0, 0, 0, None, 0)
+
+
+class DescribeArgs(NamedTuple):
+    """What a GPU needs to fill in `sequences`. There is a cache if there are `cache_lengths`."""
+
+    cu_seqlens: Integers
+    q_lengths: Integers
+    kv_lengths: Integers
+    cache_lengths: Integers
+    rows: Integers
+    pages: PageCheck
+    sequences: Ints
+    out: Heads  # takes zeros for padding, and NaN for a sequence with a bad value
+    lse: Heads
+    n_heads: int
+    head_dim: int
+    batch: int
+    tokens: int  # of q, in a row or packed
+    given: int  # of k
+    cache_rows: int
+    max_queries: int
+    max_keys: int
+    positions: int  # rows of the rotary table
+    rotates: int
+    may_end_early: int  # whether packed tokens may end in padding
 
 
 class MergeArgs(NamedTuple):

@@ -5,12 +5,15 @@ from typing import Any, Self
 import numpy as np
 
 from octavo.attention.args import MAX_HEAD_DIM
+from octavo.attention.loans import Loan
 from octavo.attention.pages import CallerPages
 from octavo.attention.rows import CacheRows, key_value_pair, per_row
 from octavo.attention.storage import Storage
 from octavo.core import checks
 from octavo.core.device import device_named
 from octavo.core.dispatch import Call
+from octavo.core.indices import IntegersLike
+from octavo.core.records import Array
 
 
 class KVCache(CacheRows):
@@ -21,6 +24,7 @@ class KVCache(CacheRows):
     """
 
     _repeat: Any = None  # see replay.py
+    _loans: tuple[Loan, ...] = ()  # the caller's arrays, if the cache wraps them
 
     def __init__(
         self,
@@ -42,15 +46,19 @@ class KVCache(CacheRows):
         self._allocate(op, device_named(op, device), [shape], batch, capacity, dtype, page_size, n_pages)
 
     @classmethod
-    def wrap(cls, k: Any, v: Any, lengths: Any, *, block_table: Any = None) -> Self:
+    def wrap(
+        cls, k: Array, v: Array, lengths: IntegersLike, *, block_table: IntegersLike | None = None
+    ) -> Self:
         """A cache that reads and appends in the caller's arrays, whatever their strides.
 
         They are (batch, capacity, n_kv_heads, head_dim), or with a (batch, pages) `block_table`,
         (n_pages, page_size, n_kv_heads, head_dim). `lengths` is copied; the table is read by every call.
+        The arrays must keep their memory: after one is resized, the cache refuses to work.
         """
         op = "KVCache.wrap"
         with Call(op) as call:
-            k, v = key_value_pair(call, k, v)
+            sources = {"k": k, "v": v}
+            k, v = (array[...] for array in key_value_pair(call, k, v))  # views, which only we can reshape
             call.writable("k", k)
             call.writable("v", v)
             if call.device.overlap(k, v):
@@ -65,15 +73,32 @@ class KVCache(CacheRows):
                 pages.prepare(op, np.arange(batch), lengths, np.zeros_like(lengths))
             cache = cls.__new__(cls)
             cache._adopt(call.device, [Storage(k, v)], lengths, capacity, pages)
+            cache._loans = tuple(Loan(name, source) for name, source in sources.items())
             return cache
 
-    def append(self, k: Any, v: Any, *, rows: Any = None, lengths: Any = None) -> None:
-        """Store (batch, tokens, n_kv_heads, head_dim) as they are; `lengths` counts right-padded rows."""
+    def append(
+        self, k: Array, v: Array, *, rows: IntegersLike | None = None, lengths: IntegersLike | None = None
+    ) -> None:
+        """Store floats of shape (batch, tokens, n_kv_heads, head_dim) as they are, and advance the `rows`.
+
+        `lengths` counts the tokens of right-padded rows.
+        """
+        self._check_memory("KVCache.append", writing=True)
         self._append("KVCache.append", [(k, v)], rows, lengths)
 
-    def read(self, row: int) -> tuple[Any, Any]:
+    def read(self, row: int) -> tuple[Array, Array]:
         """Copies of a row's keys and values, each (length, n_kv_heads, head_dim); int8 as float32."""
+        self._check_memory("KVCache.read", writing=False)
         return self._read("KVCache.read", 0, row)
+
+    def fork(self, src: int, dst: int) -> None:
+        """Make row `dst` a copy of row `src`. A paged cache shares the pages until either row writes."""
+        self._check_memory("fork", writing=True)
+        super().fork(src, dst)
+
+    def _check_memory(self, op: str, writing: bool) -> None:
+        for loan in self._loans:
+            loan.check(op, writing)
 
     def __repr__(self) -> str:
         k = self._layers[0].k

@@ -1,12 +1,14 @@
 """Which pages each row of a paged cache holds. This is host-side bookkeeping only."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from octavo.core.arithmetic import ceil_div
-from octavo.core.dispatch import host_integers
+from octavo.core.dispatch import Call, host_integers
+from octavo.core.indices import IntegersLike, device_integers
+from octavo.core.records import Array
 
 CopyPage: TypeAlias = Callable[[int, int, int], None]  # (source page, target page, slots)
 
@@ -106,10 +108,10 @@ class CallerPages:
 
     free = None
 
-    def __init__(self, op: str, source: Any, page_size: int, n_pages: int) -> None:
+    def __init__(self, op: str, source: IntegersLike, page_size: int, n_pages: int) -> None:
         self.page_size, self.n_pages = page_size, n_pages
         self.version = 0
-        self._source = source
+        self.source = source
         self.table = host_integers(op, "block_table", source, -(2**31)).astype(np.int32)
         if self.table.ndim != 2:
             raise ValueError(f"{op}: block_table must have shape (batch, pages); got {self.table.shape}")
@@ -129,9 +131,8 @@ class CallerPages:
         copy_page: CopyPage | None = None,
     ) -> None:
         """Read the table, and check that each row has room of its own for `counts` more tokens."""
-        table = host_integers(op, "block_table", self._source, -(2**31))
-        if table.shape != self.table.shape:
-            raise ValueError(f"{op}: block_table changed shape from {self.table.shape} to {table.shape}")
+        table = host_integers(op, "block_table", self.source, -(2**31))
+        self._check_shape(op, table)
         first = np.arange(table.shape[1]) * self.page_size
         used = first < (lengths + counts)[:, None]
         pages = table[rows][used]
@@ -144,6 +145,16 @@ class CallerPages:
             )
         self.version += 1
         self.table[...] = table
+
+    def on_device(self, call: Call) -> Array:
+        """The table as it lies on the call's GPU, for a kernel to check."""
+        table = device_integers(call, "block_table", self.source)
+        self._check_shape(call.op, table)
+        return table
+
+    def _check_shape(self, op: str, table: Array) -> None:
+        if table.shape != self.table.shape:
+            raise ValueError(f"{op}: block_table changed shape from {self.table.shape} to {table.shape}")
 
     def shrink(self, row: int, length: int) -> None:
         """The pages are the caller's to free."""

@@ -64,6 +64,7 @@ class Repeat:
     def run(self, op: str, cache: KVCache, q: np.ndarray, k: Any, v: Any) -> np.ndarray | None:
         if max(cache._lengths.tolist()) > self._longest:
             return None
+        cache._check_memory(op, writing=self._new > 0)
         out = np.empty(q.shape, q.dtype)
         with cache._growing(op, self._rows, self._counts) as past:
             self._table[:, Q_POSITION] = self._table[:, K_POSITION] = past

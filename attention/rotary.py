@@ -6,15 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from octavo.attention.args import MAX_HEAD_DIM, NO_ROPE, AppendArgs, Rope, sequence_table
+from octavo.attention.args import MAX_HEAD_DIM, NO_ROPE, Rope, RotateArgs, integers
 from octavo.attention.frequencies import frequencies
-from octavo.attention.storage import Storage
 from octavo.core import checks
-from octavo.core.device import Device
+from octavo.core.cpu.device import CPU
+from octavo.core.device import Device, Shape
 from octavo.core.dispatch import Call, host_integers, to_host
 from octavo.core.dtypes import FLOATS
-from octavo.core.records import NO_HEADS, heads
+from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
+from octavo.core.records import Array, heads
 
+MAX_POSITION = 2**31 - 1
 TABLE_BLOCK = 256  # rows computed together, so that a row's bits do not depend on the table's length
 
 
@@ -42,10 +44,10 @@ class Rotary:
             op, self._dim, checks.positive(op, "theta", theta), scaling
         )
         self._given: np.ndarray | None = None
-        self._tables: dict[Device, Rope] = {}
+        self._forget_tables()
 
     @classmethod
-    def from_tables(cls, cos: Any, sin: Any, *, interleaved: bool = False) -> Self:
+    def from_tables(cls, cos: Array, sin: Array, *, interleaved: bool = False) -> Self:
         """Use the caller's angles: `cos` and `sin` are (positions, dim / 2), and are copied."""
         op = "Rotary.from_tables"
         cos, sin = to_host(op, "cos", cos), to_host(op, "sin", sin)
@@ -61,36 +63,60 @@ class Rotary:
 
     @property
     def dim(self) -> int:
+        """The channels of a head that are rotated."""
         return self._dim
 
-    def __call__(self, x: Any, positions: Any) -> Any:
-        """A rotated copy of x, which is (..., tokens, heads, head_dim) or (tokens, head_dim).
+    def __call__(self, x: Array, positions: IntegersLike, *, max_position: int | None = None) -> Array:
+        """A rotated copy of x, which holds floats as (..., tokens, heads, head_dim) or (tokens, head_dim).
 
-        `positions` are integers that broadcast against the axes up to `tokens`.
+        `positions` are integers that broadcast against the axes up to `tokens`, and none may exceed
+        `max_position`. With that bound, positions on the GPU stay there, so that the call can be captured in
+        a CUDA graph; a bad one then gives NaN for its token.
         """
         op = "Rotary"
         with Call(op) as call:
-            x, device = call.floats("x", x), call.device
+            x = call.floats("x", x)
+            device = call.device
             if x.ndim == 0:
                 raise ValueError(f"{op}: x must have shape (..., head_dim); got ()")
-            self._check(op, checks.integer(op, "head_dim", x.shape[-1], 1, MAX_HEAD_DIM))
+            head_dim = checks.integer(op, "head_dim", x.shape[-1], 1, MAX_HEAD_DIM)
+            self._check(op, head_dim)
             leading = x.shape[: -2 if x.ndim > 2 else -1]
-            where = host_integers(op, "positions", positions)
-            try:
-                where = np.broadcast_to(where, leading)
-            except ValueError:
-                raise ValueError(f"{op}: positions must broadcast to {leading}; got {where.shape}") from None
-            distinct, index = np.unique(where.ravel(), return_inverse=True)
-            rope = Rope(device.upload(self._rows(op, distinct)), self._dim, self._half)
+            most = MAX_POSITION if max_position is None else checks.integer(op, "max_position", max_position)
+            if max_position is not None and device.kind == "cuda" and is_on_gpu(positions):
+                index = _for_each_token(op, device, device_integers(call, "positions", positions), leading)
+                rope = rope_table(op, self, device, head_dim, most + 1, spare=True)
+            else:  # a table of only the positions that occur, however far apart they are
+                device.refuse_capture(
+                    op, "it reads positions on the host; pass them on the GPU, with max_position"
+                )
+                where = _for_each_token(op, CPU, host_integers(op, "positions", positions, 0, most), leading)
+                distinct, inverse = np.unique(where, return_inverse=True)
+                index = device.upload(inverse.astype(np.int64).reshape(where.shape))
+                rope = Rope(device.upload(self._rows(op, distinct)), self._dim, self._half)
             out = device.empty(x.shape, x.dtype)
-            if out.size:  # each token is a sequence of its own, appended to a row of `out`
-                tokens = prod(leading)
-                shape = (tokens, 1, -1, x.shape[-1])
-                table = device.upload(sequence_table(np.arange(tokens), 0, np.ones(tokens), 1, index))
-                store = Storage(out.reshape(shape), None).store()
-                args = AppendArgs(heads(x.reshape(shape)), NO_HEADS, store, table, rope, 1)
-                device.run(device.kernels("attention").append(args, tokens))
+            if out.size:
+                shape = (1, prod(leading), x.shape[-2] if x.ndim > 2 else 1, head_dim)
+                source = heads(x.reshape(shape))
+                target = heads(out.reshape(shape))
+                table_rows = min(len(rope.table), most + 1)
+                args = RotateArgs(source, target, integers(index), rope, table_rows, *shape[1:])
+                device.run(device.kernels("attention").rotate(args))
             return call.result(out)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy computes its own tables, on whichever devices it meets."""
+        return {name: value for name, value in vars(self).items() if name not in ("_tables", "_uploaded")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_tables()
+
+    def _forget_tables(self) -> None:
+        self._tables: dict[Device, Rope] = {}
+        # Every table is kept, since queued work and captured graphs may still read an outgrown one.
+        # Sizes double, so the older ones together are smaller than the newest.
+        self._uploaded: list[Rope] = []
 
     def _check(self, op: str, head_dim: int) -> None:
         if self._dim > head_dim:
@@ -114,6 +140,7 @@ class Rotary:
         """A table on `device` that covers at least the first `positions`."""
         rope = self._tables.get(device)
         if rope is None or len(rope.table) < positions:
+            device.refuse_capture(op, "its rotary table is not on the GPU yet; make the call once beforehand")
             if self._given is None:
                 starts = range(0, max(TABLE_BLOCK, 1 << (positions - 1).bit_length()), TABLE_BLOCK)
                 table = np.concatenate([self._rows(op, np.arange(s, s + TABLE_BLOCK)) for s in starts])
@@ -121,8 +148,23 @@ class Rotary:
                 table = self._rows(op, np.arange(max(positions, len(self._given))))
             rope = Rope(device.upload(table), self._dim, self._half)
             device.synchronize()  # later calls may come on other streams
+            self._uploaded.append(rope)
             self._tables[device] = rope
         return rope
+
+
+def _for_each_token(op: str, device: Device, positions: Array, leading: Shape) -> Array:
+    """`positions` broadcast to the `leading` axes and flattened; a single position is left as a 0-D array."""
+    sizes = zip(reversed(positions.shape), reversed(leading), strict=False)
+    if positions.ndim > len(leading) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(f"{op}: positions must broadcast to {leading}; got {positions.shape}")
+    if positions.size == prod(leading):
+        return positions.reshape(-1)
+    if positions.size == 1 and prod(leading):
+        return positions.reshape(())
+    spread = device.empty(leading, positions.dtype)
+    spread[...] = positions
+    return spread.reshape(-1)
 
 
 def rope_table(

@@ -236,12 +236,16 @@ class CacheRows:
                 if array is not None and any(self._home.overlap(array, own) for own in layer.arrays):
                     raise ValueError(f"{call.op}: {name} overlaps the cache")
 
-    def _make_room(self, op: str, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def _make_room(
+        self, op: str, rows: np.ndarray, counts: np.ndarray, past: np.ndarray | None = None
+    ) -> np.ndarray:
         """Prepare `rows` for `counts` more tokens, and return their lengths so far.
 
         The cache still reads as before. It stays so unless `_commit` follows, so a failure needs no undoing.
+        `past` stands in for the lengths where the caller keeps them.
         """
-        past = self._lengths[rows]
+        if past is None:
+            past = self._lengths[rows]
         after = past + counts
         if max(after.tolist(), default=0) > self._capacity:
             i = after.argmax()

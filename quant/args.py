@@ -54,7 +54,11 @@ class PermuteArgs(NamedTuple):
 
 
 class DecodeArgs(NamedTuple):
-    """out[i] = weight[ids[i]], or += with `add`. Without ids it is row i; a negative id gives zeros."""
+    """out[i] = weight[ids[i]], or += with `add`. Without ids it is row i; a negative id gives zeros.
+
+    Only a GPU takes ids that the host has not checked. They are `caller_id_bytes` wide, and any that is not a
+    row of the weight gives NaN.
+    """
 
     weight: Packed
     at: Addressing
@@ -63,6 +67,7 @@ class DecodeArgs(NamedTuple):
     rows: int
     scaled: int  # 0 writes the bare codes
     add: int
+    caller_id_bytes: int = 0
 
 
 MIX_POSITION, MIX_WORD = 0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9  # odd, with well-spread bits

@@ -1,6 +1,6 @@
 """Into and out of the quantized form: `quantize`, `permute`, `dequantize` and `embedding`."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from octavo.core import checks
 from octavo.core.device import Device
 from octavo.core.dispatch import Call, host_integers
 from octavo.core.dtypes import CODES, DType, dtype_named
+from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
 from octavo.core.records import Array, matrix
 from octavo.quant import layouts
 from octavo.quant.args import NEAREST, SEARCH, TRIALS, QuantizeArgs
@@ -17,7 +18,7 @@ FLOAT_NAMES = ("float32", "float16", "bfloat16")
 
 
 def quantize(
-    w: Any, bits: int = 8, group_size: int | None = None, *, scale_dtype: Any = "float32"
+    w: Array, bits: int = 8, group_size: int | None = None, *, scale_dtype: Any = "float32"
 ) -> QuantizedWeight:
     """Quantize an (n, k) float matrix symmetrically, with a scale per row or per `group_size` columns.
 
@@ -68,7 +69,7 @@ def permute(qw: QuantizedWeight, layout: str) -> QuantizedWeight:
         return qw._permuted(layout)
 
 
-def dequantize(qw: QuantizedWeight) -> Any:
+def dequantize(qw: QuantizedWeight) -> Array:
     """The (n, k) float32 matrix that `qw` means, on its device."""
     home = checks.instance("dequantize", "qw", qw, QuantizedWeight)._home
     with home.current():
@@ -77,15 +78,26 @@ def dequantize(qw: QuantizedWeight) -> Any:
         return out
 
 
-def embedding(ids: Any, qw: QuantizedWeight) -> Any:
-    """`dequantize(qw)[ids]`, decoding only those rows. `ids` is an int, a list or an array."""
+def embedding(ids: IntegersLike, qw: QuantizedWeight) -> Array:
+    """`dequantize(qw)[ids]` as float32, decoding only those rows. `ids` is an int, a list or an array.
+
+    An id outside the table raises. In a CUDA graph, where the host cannot see the ids, it gives a row of NaN.
+    """
     op = "embedding"
     n, k = checks.instance(op, "qw", qw, QuantizedWeight).shape
     with Call(op) as call:
-        if hasattr(ids, "__dlpack_device__"):
+        on_gpu = is_on_gpu(ids)
+        if on_gpu or hasattr(ids, "__dlpack_device__"):
             ids = call.array("ids", ids)
         call.on("qw", qw._home)
-        rows = host_integers(op, "ids", ids, 0, n - 1)
-        out = call.device.empty((rows.size, k), np.float32)
-        call.device.run(qw._decode(out, call.device.upload(rows.astype(np.int32).ravel())))
+        device = call.device
+        if on_gpu:
+            if not cast(Any, device)._capturing():
+                host_integers(op, "ids", ids, 0, n - 1)
+            rows = device_integers(call, "ids", ids)
+            rows = rows if rows.flags.c_contiguous else rows.copy()
+        else:
+            rows = device.upload(host_integers(op, "ids", ids, 0, n - 1).astype(np.int32))
+        out = device.empty((rows.size, k), np.float32)
+        device.run(qw._decode(out, rows, caller_id_bytes=rows.dtype.itemsize if on_gpu else 0))
         return call.result(out.reshape(*rows.shape, k))

@@ -94,11 +94,16 @@ class Weight:
         return self._native
 
     def _decode(
-        self, out: Array, ids: Array | None = None, *, scaled: bool = True, add: bool = False
+        self,
+        out: Array,
+        ids: Array | None = None,
+        *,
+        scaled: bool = True,
+        add: bool = False,
+        caller_id_bytes: int = 0,
     ) -> list[Step]:
-        args = DecodeArgs(
-            self._packed, self._addressing(self._layout), ids, matrix(out), len(out), scaled, add
-        )
+        at = self._addressing(self._layout)
+        args = DecodeArgs(self._packed, at, ids, matrix(out), len(out), scaled, add, caller_id_bytes)
         return self._home.kernels("quant").decode(args, self._code)
 
     def _dense(self) -> Array:

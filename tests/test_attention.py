@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +51,21 @@ def test_more_sequences_than_a_grid_dimension_holds(backend, rng):
         assert_same_bits(backend.get(cache.read(69999)[1]), v[-1])
     else:
         assert_same_bits(attention(backend, q, k, v), v)
+
+
+@pytest.mark.parametrize("name", ["q_lengths", "kv_lengths"])
+def test_one_length_without_the_other_warns_of_padded_self_attention(backend, rng, name):
+    q, k, v = normal(rng, 3, 1, 6, 1, 8)
+    with pytest.warns(UserWarning, match=f"{name} without .* pass both") as caught:
+        got = attention(backend, q, k, v, causal=True, **{name: [4]})
+    assert caught[0].filename.endswith("attending.py")  # the caller's line
+    queries, keys = (4, 6) if name == "q_lengths" else (6, 4)
+    want, _ = oracles.attend(q[0, :queries], k[0, :keys], v[0, :keys], causal=True)
+    assert_within(got[0, :queries], want, 1e-5)
+    with warnings.catch_warnings(action="error"):
+        attention(backend, q, k, v, q_lengths=[4], kv_lengths=[4])
+        attention(backend, q[:, :5], k, v, **{name: [4]})
+        attention(backend, q, k, v, q_lengths=[4], cache=ov.KVCache(1, 1, 8, 6, device=backend.device))
 
 
 @pytest.mark.parametrize("kind", ["none", "causal", "bool", "additive"])

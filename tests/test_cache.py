@@ -1,5 +1,11 @@
+import copy
+import io
+import pickle
+
+import joblib
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -136,6 +142,100 @@ def test_arrays_that_overlap_a_wrapped_cache_are_refused(backend):
         cache.append(q, memory[1, :, 1:3])
     with pytest.raises(ValueError, match="out overlaps the cache"):
         ov.fused_attention(q, cache=cache, out=memory[1, :, :2])
+
+
+USES = {
+    "attend": lambda cache, x: ov.fused_attention(x, x, x, cache=cache),
+    "attend at given lengths": lambda cache, x: ov.fused_attention(x, x, x, cache=cache, cache_lengths=0),
+    "append": lambda cache, x: cache.append(x, x),
+    "fork": lambda cache, x: cache.fork(0, 1),
+    "read": lambda cache, x: cache.read(0),
+}
+MOVES = {
+    "resize_": lambda tensor: tensor.resize_(2, 4096, 1, 4),
+    "set_": lambda tensor: tensor.set_(torch.zeros(2, 8, 1, 4)),
+    "its storage freed": lambda tensor: tensor.untyped_storage().resize_(0),
+    "its base resized": lambda tensor: tensor._base.resize_(4096, 8, 1, 4),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_a_wrapped_tensor_that_lost_its_memory_is_refused(use, move):
+    k, v, x = torch.zeros(2, 8, 1, 4), torch.zeros(3, 8, 1, 4)[1:], np.ones((2, 1, 1, 4), np.float32)
+    cache = ov.KVCache.wrap(k, v, 0)
+    for _ in range(2):
+        use(cache, x)
+    move(v)
+    with pytest.raises(ValueError, match="the wrapped v was resized or moved"):
+        use(cache, x)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_wrapped_array_that_changed_is_refused(name):
+    k, v, x = np.zeros((2, 8, 1, 4), "f4"), np.zeros((2, 8, 1, 4), "f4"), np.ones((2, 1, 1, 4), "f4")
+    cache = ov.KVCache.wrap(k, v, 0)
+    for _ in range(2):
+        USES[name](cache, x)
+    k.flags.writeable = False
+    ov.fused_attention(x, cache=cache)  # reading is still fine
+    if name != "read":
+        with pytest.raises(ValueError, match="the wrapped k is read-only"):
+            USES[name](cache, x)
+    k.flags.writeable = True
+    v.resize((2, 4096, 1, 4), refcheck=False)
+    with pytest.raises(ValueError, match="the wrapped v was resized or moved"):
+        USES[name](cache, x)
+
+
+def through_joblib(value):
+    file = io.BytesIO()
+    joblib.dump(value, file)
+    file.seek(0)
+    return joblib.load(file)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_joblib]
+)
+def test_a_rotary_can_be_copied_and_a_cache_refuses(backend, rng, clone):
+    x = backend.put(normal(rng, 1, 5, 1, 8))
+    for rope in (ov.Rotary(8, interleaved=True), ov.Rotary.from_tables(*normal(rng, 2, 5, 4))):
+        size = len(pickle.dumps(rope))
+        want = backend.get(ov.fused_attention(x, x, x, rope=rope))
+        assert len(pickle.dumps(rope)) == size  # nothing of the device comes along
+        assert_same_bits(backend.get(ov.fused_attention(x, x, x, rope=clone(rope))), want)
+    with pytest.raises(TypeError, match="a KVCache cannot be copied or pickled"):
+        clone(ov.KVCache(1, 1, 8, 4, page_size=2, device=backend.device))
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("q_dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("dtype", "largest", "beyond"),
+    [
+        ("float16", 65519.0, 65520.0),
+        ("bfloat16", 3.396e38, 3.397e38),
+        ("float32", 3.4e38, 1e39),
+        ("int8", 3.4e38, 1e39),
+    ],
+)
+def test_a_key_that_the_cache_cannot_hold_gives_nan(backend, dtype, largest, beyond, q_dtype, softcap):
+    """As infinity it would score -inf against this query, and leave a finite result from the other keys."""
+    q, k, v = np.zeros((2, 1, 1, 16), q_dtype), np.zeros((2, 300, 1, 16)), np.ones((2, 300, 1, 16))
+    q[..., 0], k[:, 1, 0, 0] = -1e-4, (largest, beyond)
+    cache = ov.KVCache(2, 1, 16, 300, dtype=dtype, device=backend.device)
+    got = backend.get(ov.fused_attention(*map(backend.put, (q, k, v)), cache=cache, softcap=softcap))
+    assert_within(got[0], v[0, :1], 2e-3)
+    assert np.isnan(got[1]).all()
+
+
+def test_a_value_that_the_cache_cannot_hold_is_not_finite(backend):
+    q, v = np.zeros((1, 2, 1, 16), np.float32), np.zeros((1, 2, 1, 16), np.float32)
+    v[0, 1, 0, 3] = 7e4
+    cache = ov.KVCache(1, 1, 16, 2, device=backend.device)
+    got = backend.get(ov.fused_attention(*map(backend.put, (q, q, v)), cache=cache))
+    assert (np.isfinite(got) == (v == 0)).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

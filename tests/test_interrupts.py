@@ -10,13 +10,22 @@ import pytest
 import octavo as ov
 from tests.attending import normal
 
-CACHE_FILES = {"cache.py", "fused.py", "pages.py", "replay.py", "rows.py", "sequences.py", "storage.py"}
+CACHE_FILES = {
+    "cache.py",
+    "fused.py",
+    "loans.py",
+    "pages.py",
+    "replay.py",
+    "rows.py",
+    "sequences.py",
+    "storage.py",
+}
 
 
 def interrupted(line, function, *args):
     """Call `function`, raising KeyboardInterrupt before the `line`-th line of the cache's code that it runs.
 
-    Returns the exception, whose frames stay alive as at an interactive prompt, or None if the call ended first.
+    Returns the exception, whose frames stay alive as at a prompt, or None if the call ended first.
     """
     lines = itertools.count()
 

@@ -2,6 +2,7 @@
 
 from octavo.attention.cpu.append import append
 from octavo.attention.cpu.attend import attend
+from octavo.attention.cpu.rotate import rotate
 from octavo.attention.cpu.state import merge
 
-__all__ = ["append", "attend", "merge"]
+__all__ = ["append", "attend", "merge", "rotate"]

@@ -23,13 +23,26 @@ from octavo.core.cpu.pointers import Pointer, address_of, cast
 from octavo.core.cpu.simd import PANEL, load, maximum, minimum, store, where
 from octavo.core.cpu.threads import Step
 from octavo.core.cpu.vmath import MAGNITUDE, ROUNDER
-from octavo.core.dtypes import I8
+from octavo.core.dtypes import BF16, F16, I8
+
+F16_OVERFLOW = 65520.0  # the least magnitudes that round to infinity
+BF16_OVERFLOW = float.fromhex("0x1.ffp127")
 
 
 def append(args: AppendArgs, batch: int) -> list[Step]:
     store = args.store
     least = 1 + 4096 // (store.n_kv_heads * store.head_dim)
     return [Step(append_tokens[int(store.k.dtype == I8)], args, batch * args.tokens, least)]
+
+
+@inline
+def _mark_overflow(key: Pointer, count: int, dtype: int) -> None:
+    """Make NaN of what would round to infinity: an infinite key could score -inf, and silently drop out."""
+    overflow = F16_OVERFLOW if dtype == F16 else BF16_OVERFLOW if dtype == BF16 else math.inf
+    if not largest_magnitude(key, count) < overflow:
+        for i in range(count):
+            if abs(key[i]) >= overflow:
+                key[i] = math.nan
 
 
 @inline
@@ -69,6 +82,7 @@ def append_tokens(a: AppendArgs, first: int, last: int, scratch: Pointer, int8: 
             meta = meta_at(s, page, head, slot)
             at = head_at(a.k, index, sequence[START] + token, head)
             read_rotated(a.k, at, s.head_dim, a.rope, sequence[K_POSITION] + token, values)
+            _mark_overflow(values, s.head_dim, s.k.dtype)
             if int8:
                 for word in range(OUTLIERS, V_SCALE):
                     cast(meta, int32)[word * s.page_size] = _take_outlier(values, s.head_dim)

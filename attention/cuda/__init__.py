@@ -5,21 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.attention.args import MAX_HEAD_DIM, META_WORDS, AppendArgs, AttendArgs, Extent, MergeArgs, Pool
+from octavo.attention.args import MAX_HEAD_DIM, META_WORDS, AttendArgs, Extent, MergeArgs, Pool
+from octavo.attention.cuda import tokens
+from octavo.attention.cuda.tokens import append, describe, rotate
 from octavo.core.cuda.launch import SHARED_LIMITS, TENSOR_CORES, Kernel, Launch
 from octavo.core.device import Workspace
 from octavo.core.dtypes import BF16, BITS, F16, I8
 from octavo.core.records import Floats
 
+__all__ = ["KERNELS", "append", "attend", "describe", "merge", "rotate"]
+
 DIMS = (64, 128, 256)
 BAND = FMA_ROWS = 16
 SHORTEST_SPAN = 128
 MOST_RESIDENT = 8  # decode blocks that a multiprocessor has registers for, each with a tile in flight
-
-
-class AppendLaunch(NamedTuple):
-    call: AppendArgs
-    batch: int
 
 
 class PlanArgs(NamedTuple):
@@ -72,13 +71,8 @@ _FMA = Kernel(
     (("ROWS", FMA_ROWS),),
 )
 _FOLD = Kernel("attention", "fold", PlanArgs, 128)
-_APPEND = Kernel("attention", "append", AppendLaunch, 128)
 _MERGE = Kernel("attention", "merge", MergeArgs, 256)
-KERNELS = [*(kernel for kernel, _ in _MMA.values()), _FMA, _FOLD, _APPEND, _MERGE]
-
-
-def append(args: AppendArgs, batch: int) -> list[Launch]:
-    return _APPEND.over(32 * batch * args.tokens * args.store.n_kv_heads, AppendLaunch(args, batch))
+KERNELS = [*(kernel for kernel, _ in _MMA.values()), _FMA, _FOLD, _MERGE, *tokens.KERNELS]
 
 
 def merge(args: MergeArgs) -> list[Launch]:

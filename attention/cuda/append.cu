@@ -1,10 +1,16 @@
-// Rotates, encodes and stores new keys and values. A warp owns one head of one token.
+// Rotates, encodes and stores new keys and values. A warp owns one head of every `turn`-th token.
 #include "args.cuh"
 
 struct AppendLaunch {
   AppendArgs call;
-  i64 batch;
+  i64 batch, turn;
 };
+
+// A key that would round to infinity becomes NaN: an infinite one could score -inf, and silently drop out.
+DEVICE float storable_key(float value, int dtype) {
+  int overflow = dtype == F16 ? 0x477FF000 : dtype == BF16 ? 0x7F7F8000 : 0x7F800000;  // as magnitude bits
+  return magnitude_bits(value) < overflow ? value : NOT_A_NUMBER;
+}
 
 // Zeroes the channel of largest magnitude, the first of a tie, and returns its word.
 DEVICE float take_outlier(float (&values)[PER_LANE], int lane) {
@@ -41,20 +47,14 @@ DEVICE void put(const Store& s, const Pool& pool, Place at, int head, int word, 
     if (int d = lane + 32 * i; d < s.head_dim) store_float(target + d * pool.dim_stride, pool.dtype, values[i]);
 }
 
-KERNEL __launch_bounds__(THREADS) append(const AppendLaunch launch) {
-  const AppendArgs& a = launch.call;
+DEVICE void append_head(const AppendArgs& a, const Line& line, int index, int token, int head, int lane) {
   const Store& s = a.store;
-  i64 task = thread_index() / 32, index = task / s.n_kv_heads / a.tokens;
-  int lane = threadIdx.x % 32, head = task % s.n_kv_heads, token = task / s.n_kv_heads % a.tokens;
-  if (index >= launch.batch) return;
-  const Line line = ((const Line*)a.sequences)[index];
-  if (token >= line.fresh) return;
   Place at = locate(s, line.row, line.keys - line.fresh + token);
 
   float values[PER_LANE];
   const u8* source = head_at(a.k, index, line.start + token, head);
   UNROLL for (int i = 0, d = lane; i < PER_LANE; ++i, d += 32)
-    values[i] = d < s.head_dim ? rotated(a.k, source, d, a.rope, line.k_position + token) : 0.f;
+    values[i] = d < s.head_dim ? storable_key(rotated(a.k, source, d, a.rope, line.k_position + token), s.k.dtype) : 0.f;
   for (int word = OUTLIERS; word < V_SCALE && s.k.dtype == I8; ++word) {
     float outlier = take_outlier(values, lane);
     if (lane == 0) meta_word(s, at, head, word) = outlier;
@@ -65,4 +65,13 @@ KERNEL __launch_bounds__(THREADS) append(const AppendLaunch launch) {
   UNROLL for (int i = 0, d = lane; i < PER_LANE; ++i, d += 32)
     values[i] = d < s.head_dim ? load_float(source + d * a.v.dim_stride, a.v.dtype) : 0.f;
   put(s, s.v, at, head, V_SCALE, values, lane);
+}
+
+KERNEL __launch_bounds__(THREADS) append(const AppendLaunch launch) {
+  const AppendArgs& a = launch.call;
+  i64 task = thread_index() / 32, n_heads = a.store.n_kv_heads, index = task / n_heads / launch.turn;
+  if (index >= launch.batch) return;
+  const Line line = ((const Line*)a.sequences)[index];
+  ROLLED for (int token = task / n_heads % launch.turn; token < line.fresh; token += launch.turn)
+    append_head(a, line, index, token, task % n_heads, threadIdx.x % 32);
 }

@@ -38,7 +38,7 @@ struct DecodeArgs {
   Addressing at;
   int* ids;
   Matrix out;
-  i64 rows, scaled, add;
+  i64 rows, scaled, add, caller_id_bytes;
 };
 
 struct FingerprintArgs {

@@ -15,7 +15,8 @@ DEVICE float element(const DecodeArgs& a, i64 row, i64 col) {
 KERNEL __launch_bounds__(THREADS) decode(const DecodeArgs a) {
   i64 index = thread_index() / a.weight.k, col = thread_index() % a.weight.k;
   if (index >= a.rows) return;
-  i64 row = a.ids ? a.ids[index] : index;
-  float value = row < 0 ? 0.f : element(a, row, col);
+  i64 row = !a.ids ? index : a.caller_id_bytes == 8 ? ((const i64*)a.ids)[index] : a.ids[index];
+  bool known = row >= 0 && row < a.weight.n;
+  float value = known ? element(a, row, col) : row < 0 && !a.caller_id_bytes ? 0.f : NOT_A_NUMBER;
   store(a.out, index, col, a.add ? value + load(a.out, index, col) : value);
 }
