@@ -163,6 +163,7 @@ def test_merging_uneven_parts(backend, rng):
         assert_within(lse[row], want_lse, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*pass both")
 def test_scalars_and_lengths_of_any_type(backend, rng):
     q, k, v = normal(rng, 3, 2, 4, 1, 8)
     want = attention(backend, q, k, v, scale=2.0, kv_lengths=[2, 4])
