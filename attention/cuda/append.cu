@@ -67,7 +67,7 @@ DEVICE void append_head(const AppendArgs& a, const Line& line, int index, int to
   put(s, s.v, at, head, V_SCALE, values, lane);
 }
 
-KERNEL __launch_bounds__(THREADS) append(const AppendLaunch launch) {
+KERNEL __launch_bounds__(THREADS, 1) append(const AppendLaunch launch) {
   const AppendArgs& a = launch.call;
   i64 task = thread_index() / 32, n_heads = a.store.n_kv_heads, index = task / n_heads / launch.turn;
   if (index >= launch.batch) return;
