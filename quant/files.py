@@ -17,12 +17,13 @@ from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device, device_named
 from octavo.core.dispatch import to_host
 from octavo.core.dtypes import BFLOAT16
-from octavo.quant import layouts
+from octavo.quant import checksums, layouts
 from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, count_groups
 
 VERSION = 1
 VERSION_KEY = "octavo.version"
 WEIGHTS_KEY = "octavo.weights"
+CHECKSUMS_KEY = "octavo.checksums"  # absent from the files of 0.1.0, which ignores it
 DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": BFLOAT16,
@@ -80,9 +81,8 @@ def _column_spans(cols: range, bits: int, group_size: int | None) -> tuple[range
     """The bytes and the groups of a row that hold `cols`, which must start on a group and on a byte."""
     byte = cols.start * bits // 8
     group = cols.start // group_size if group_size else 0
-    return range(byte, byte + ceil_div(len(cols) * bits, 8)), range(
-        group, group + count_groups(len(cols), group_size)
-    )
+    codes = range(byte, byte + ceil_div(len(cols) * bits, 8))
+    return codes, range(group, group + count_groups(len(cols), group_size))
 
 
 def checked_path(op: str, path: object) -> Path:
@@ -111,7 +111,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
-    """Write QuantizedWeights and arrays, from any device. An old file is replaced only by a whole one."""
+    """Write QuantizedWeights and arrays of any shape, from any device, by name, as a safetensors file.
+
+    An old file is replaced only by a whole one. Checksums go with the tensors, and `load` checks them.
+    """
     op = "save"
     path = checked_path(op, path)
     if not isinstance(tensors, Mapping):
@@ -138,14 +141,17 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
             arrays[name] = array = to_host(op, repr(name), value)
             if array.dtype not in DTYPES.values():
                 raise TypeError(f"{op}: {name!r} has dtype {array.dtype}, which safetensors cannot hold")
-    metadata = {VERSION_KEY: str(VERSION), WEIGHTS_KEY: json.dumps(weights)}
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {
+        VERSION_KEY: str(VERSION),
+        WEIGHTS_KEY: json.dumps(weights),
+        CHECKSUMS_KEY: json.dumps({name: checksums.of_blocks(array) for name, array in arrays.items()}),
+    }
     try:
         with replacing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # the umask's; safetensors would leave the file private
-            save_file(
-                {name: np.asarray(array, order="C") for name, array in arrays.items()}, partial, metadata
-            )
+            save_file(arrays, partial, metadata)
             partial.chmod(mode)
     except (OSError, SafetensorError) as error:
         kind = type(error) if isinstance(error, OSError) else OSError
@@ -153,7 +159,9 @@ def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
 
 
 class TensorFile:
-    """A safetensors file, ours or not, whose header has been checked. Tensors are read on request."""
+    """A safetensors file, ours or not, whose header has been checked. Tensors are read on request,
+    and checked against the file's checksums if it has any.
+    """
 
     def __init__(self, op: str, path: PathLike) -> None:
         self.op = op
@@ -162,8 +170,9 @@ class TensorFile:
             metadata = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             self.entries = {name: Entry(tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
-        if VERSION_KEY in metadata or WEIGHTS_KEY in metadata:
+        if metadata.keys() & {VERSION_KEY, WEIGHTS_KEY, CHECKSUMS_KEY}:
             self._describe_weights(metadata)
+        self._checksums = self._read_checksums(metadata, set(slices))
 
     def _error(self, cause: object) -> ValueError:
         return ValueError(f"{self.op}: {self.path}: {cause}")
@@ -191,12 +200,8 @@ class TensorFile:
             for name, fields in json.loads(metadata[WEIGHTS_KEY]).items():
                 n, k = (checks.integer(name, "shape", size) for size in fields["shape"])
                 bits = checks.one_of(name, "bits", fields["bits"], CODE_OF_BITS)
-                weights[name] = (
-                    n,
-                    k,
-                    bits,
-                    checks.one_of(name, "group_size", fields["group_size"], GROUP_SIZES),
-                )
+                group_size = checks.one_of(name, "group_size", fields["group_size"], GROUP_SIZES)
+                weights[name] = (n, k, bits, group_size)
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise self._error(f"inconsistent metadata ({type(error).__name__}: {error})") from None
         described = {}
@@ -216,16 +221,41 @@ class TensorFile:
             raise self._error(f"inconsistent: {name!r} is both a weight and an array")
         self.entries |= described
 
+    def _read_checksums(self, metadata: dict[str, str], names: set[str]) -> dict[str, list[int]] | None:
+        if CHECKSUMS_KEY not in metadata:
+            return None
+        try:
+            found = {name: list(sums) for name, sums in json.loads(metadata[CHECKSUMS_KEY]).items()}
+        except (AttributeError, TypeError, ValueError, RecursionError) as error:
+            raise self._error(f"damaged checksums ({type(error).__name__}: {error})") from None
+        for name in sorted(found.keys() ^ names):
+            raise self._error(f"damaged: only one of the header and the checksums names {name}")
+        return found
+
+    def _check(self, name: str, rows: np.ndarray, blocks: slice = slice(None)) -> None:
+        """`rows` are those of a stored tensor's `blocks`."""
+        if self._checksums is not None and checksums.of_blocks(rows) != self._checksums[name][blocks]:
+            raise self._error(f"damaged, or changed since it was saved: {name} does not match its checksum")
+
     def array(self, name: str, *spans: range) -> np.ndarray:
-        """A stored tensor, or the block of it within a range on each axis."""
+        """A stored tensor, or the part of it within a range on each axis."""
         with self._open() as file:
             stored = file.get_slice(name)
             if stored.get_dtype() not in DTYPES:
                 raise self._error(f"{name} has the unsupported dtype {stored.get_dtype()}")
+            shape = tuple(stored.get_shape())
+            dtype = DTYPES[stored.get_dtype()]
             if not all(spans):
-                return np.empty(tuple(map(len, spans)), DTYPES[stored.get_dtype()])
-            if not spans or list(map(len, spans)) == stored.get_shape():
-                return file.get_tensor(name)
+                return np.empty(tuple(map(len, spans)), dtype)
+            if not spans or tuple(map(len, spans)) == shape:
+                whole = file.get_tensor(name)
+                self._check(name, whole)
+                return whole
+            if self._checksums is not None:
+                step = checksums.block_rows(shape, dtype.itemsize)
+                for block in range(spans[0].start // step, ceil_div(spans[0].stop, step)):
+                    rows = stored[block * step : min((block + 1) * step, shape[0])]
+                    self._check(name, rows, slice(block, block + 1))
             return stored[tuple(slice(span.start, span.stop) for span in spans)]
 
     def plain(self, name: str, rows: range, cols: range) -> Plain:
@@ -243,7 +273,10 @@ class TensorFile:
 
 
 def load(path: PathLike, device: str = "cpu") -> dict[str, Any]:
-    """Read what `save` wrote, or any safetensors file, as QuantizedWeights and arrays on `device`."""
+    """Read what `save` wrote, or any safetensors file, as QuantizedWeights and arrays on `device`.
+
+    Arrays keep their shapes and dtypes. A damaged file raises a ValueError that names it and the cause.
+    """
     home = device_named("load", device)
     file = TensorFile("load", path)
     tensors = {}
@@ -252,7 +285,6 @@ def load(path: PathLike, device: str = "cpu") -> dict[str, Any]:
             if entry.bits is None:
                 tensors[name] = home.upload(file.array(name))
             else:
-                tensors[name] = file.plain(name, *map(range, entry.shape)).weight(
-                    f"load: {path}: {name}", home
-                )
+                plain = file.plain(name, *map(range, entry.shape))
+                tensors[name] = plain.weight(f"load: {path}: {name}", home)
     return tensors

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import zlib
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import octavo as ov
 from octavo.cli import main
+from octavo.quant.files import TensorFile
 from tests.compare import BF16, assert_same_bits, assert_within
 from tests.models import DATA, altered, edit_json, some_ids, tiny
 
@@ -93,6 +96,8 @@ def described(**changes):
         ({"octavo.weights": described(shape=[2, -3])}, {}, "shape"),
         ({"octavo.weights": described(shape=[2**30, 2**30])}, {}, r"int8\.codes must be"),
         ({"octavo.weights": described(bits=4)}, {}, r"int8\.codes must be U8"),
+        ({"octavo.checksums": "[1]"}, {}, "damaged checksums"),
+        ({"octavo.checksums": "{}"}, {}, "only one of the header and the checksums names bias"),
         ({}, {"int8.scales": None}, r"int8\.scales .* found nothing"),
         ({}, {"int8.scales": np.ones((2, 2), np.float32)}, r"int8\.scales must be"),
         ({}, {"int8.scales": np.full((2, 1), np.nan, np.float32)}, "finite"),
@@ -119,6 +124,58 @@ def test_a_file_cut_anywhere_or_of_another_kind_is_refused(tmp_path):
         ov.load(tmp_path / "absent")
     with pytest.raises(TypeError, match="path"):
         ov.load(1)
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path):
+    path = tmp_path / "flipped"
+    ov.save(path, ov.load(V1_FILE) | {"scalar": np.array(2.5, BF16), "empty": np.zeros((2, 0))})
+    whole = path.read_bytes()
+
+    def contents():
+        dense = {
+            name: ov.dequantize(value) if isinstance(value, ov.QuantizedWeight) else value
+            for name, value in ov.load(path).items()
+        }
+        return {
+            name: (array.dtype, array.shape, array.tobytes()) for name, array in dense.items() if array.size
+        }
+
+    want = contents()
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for index in range(len(whole)):
+        path.write_bytes(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :])
+        if index >= header:
+            with pytest.raises(ValueError, match=r"flipped: damaged.* does not match its checksum"):
+                contents()
+        else:
+            with suppress(ValueError):
+                assert contents() == want, whole[index - 20 : index + 1]
+
+
+def test_a_part_is_checked_against_the_blocks_that_it_touches(rng, tmp_path):
+    path = tmp_path / "w"
+    matrix = rng.standard_normal((700, 1000), np.float32)  # 262 rows fit in 1 MiB
+    ov.save(path, {"m": matrix})
+    with safe_open(path, "np") as file:
+        written = json.loads(file.metadata()["octavo.checksums"])
+    assert written == {"m": [zlib.crc32(block) for block in np.split(matrix, [262, 524])]}
+    damaged = bytearray(path.read_bytes())
+    damaged[-400 * 4000] ^= 1  # in row 300
+    path.write_bytes(damaged)
+    file = TensorFile("load", path)
+    assert_same_bits(file.array("m", range(5, 262), range(10, 20)), matrix[5:262, 10:20])
+    assert_same_bits(file.array("m", range(524, 700), range(1000)), matrix[524:])
+    for rows in (range(263), range(300, 301), range(523, 700)):
+        with pytest.raises(ValueError, match="m does not match its checksum"):
+            file.array("m", rows, range(10))
+
+
+def test_a_folder_whose_weights_end_in_zeros_is_refused(tmp_path):
+    ov.Executor(ov.load_model(V1_MODEL)).save(tmp_path)
+    path = tmp_path / "weights-00000.safetensors"
+    path.write_bytes(path.read_bytes()[:-500] + bytes(500))
+    with pytest.raises(ValueError, match=r"weights-00000\.safetensors: damaged"):
+        ov.load_model(tmp_path)
 
 
 def test_bad_arguments_write_nothing(tmp_path):
@@ -220,6 +277,8 @@ def test_a_saved_folder_refuses_what_contradicts_it(tmp_path):
 def test_quantizing_takes_the_same_memory_whatever_the_depth(tmp_path):
     script = """
     import sys
+import zlib
+from contextlib import suppress
     from octavo.cli import main
     assert main(["quantize", *sys.argv[1:]]) == 0
     print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
