@@ -1,16 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+WORKERS ?= auto
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
 PROMPT ?= Explain in a short paragraph why the sky is blue.
 
-.PHONY: demo test lint bench
+.PHONY: demo test guarded lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/octavo generate "$(PROMPT)"
 
 # make test ARGS='-m "not nvrtc and not process"' leaves out the slowest tests.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The CPU kernels' tests again, and then uneven shares of a model, with every array against an unmapped page.
+guarded: $(VENV)/installed-dev
+	OCTAVO_TEST_GUARDS=1 $(PYTEST) -m "not (cuda or nvrtc or model or process or unguarded) or guarded" $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -52,6 +52,7 @@ def test_a_wrong_block_ends_the_job():
     assert "rank 1's block must have shape (2,)" in done.stderr
 
 
+@pytest.mark.guarded
 @pytest.mark.parametrize("size", DEGREES)
 def test_uneven_models_match_one_rank(uneven, saved, size):
     cases = [
