@@ -1,6 +1,6 @@
 """Into and out of the quantized form: `quantize`, `permute`, `dequantize` and `embedding`."""
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def embedding(ids: IntegersLike, qw: QuantizedWeight) -> Array:
         call.on("qw", qw._home)
         device = call.device
         if on_gpu:
-            if not cast(Any, device)._capturing():
+            if not device.capturing():
                 host_integers(op, "ids", ids, 0, n - 1)
             rows = device_integers(call, "ids", ids)
             rows = rows if rows.flags.c_contiguous else rows.copy()

@@ -1,16 +1,12 @@
 """`linear`: the product with a quantized weight, and all that is fused into it."""
 
-import threading
 from math import prod
-from typing import Any
-
-import numpy as np
 
 from octavo.core import checks
-from octavo.core.cpu.device import CPU
-from octavo.core.device import Device, Shape, Step, Workspace
+from octavo.core.device import Device, Step, Workspace
 from octavo.core.dispatch import Call
-from octavo.core.records import Array, matrix
+from octavo.core.records import Array, ArrayLike, matrix
+from octavo.core.repeat import Repeat
 from octavo.quant.args import ACTIVATIONS, SWIGLU, Epilogue
 from octavo.quant.weight import QuantizedWeight, Weight
 
@@ -18,15 +14,15 @@ PRECISIONS = ("fast", "exact")
 
 
 def linear(
-    x: Any,
+    x: ArrayLike,
     qw: QuantizedWeight,
-    bias: Any = None,
+    bias: ArrayLike | None = None,
     *,
     activation: str | None = None,
-    residual: Any = None,
+    residual: ArrayLike | None = None,
     precision: str = "fast",
-    out: Any = None,
-) -> Any:
+    out: ArrayLike | None = None,
+) -> ArrayLike:
     """`activation(x @ W.T + bias) + residual`, in the type and dtype of `x`.
 
     x is (..., k), bias (n,), and residual has the result's shape. `activation` is "relu", "gelu",
@@ -34,14 +30,12 @@ def linear(
     gate and return n/2. "exact" is float32 throughout; "fast" holds x as block-scaled int16 on the CPU and
     uses tensor cores on a GPU. `out` may be `residual`, and may overlap nothing else.
     """
-    key = _replay_key(x, qw, bias, activation, residual, precision, out)
-    if (known := _replays.plans.get(key)) is not None:
-        replay, shape = known
-        y = np.empty(shape, x.dtype) if out is None else out
-        replay.run(x, y, bias, residual, qw._data, qw._scales)
-        return y
-
     op = "linear"
+    repeat = Repeat(op, x, qw, bias, activation, residual, precision, out)
+    if repeat.plan is not None:
+        results = repeat.run()
+        return results[0] if out is None else out
+
     n, k = checks.instance(op, "qw", qw, QuantizedWeight).shape
     checks.one_of(op, "precision", precision, PRECISIONS)
     width = output_width(op, n, checks.one_of(op, "activation", activation, ACTIVATIONS))
@@ -61,68 +55,25 @@ def linear(
             raise ValueError(f"{op}: out overlaps residual without being the same array")
         if y.size:
             m = prod(shape[:-1])
-            inputs, rows = x.reshape(m, k), y.reshape(m, width)
-            added = None if residual is None else residual.reshape(m, width)
+            rows = y.reshape(m, width)
             steps = linear_steps(
-                Workspace(device),
-                inputs,
+                call.workspace,
+                x.reshape(m, k),
                 qw,
                 rows,
                 bias=bias,
                 activation=activation,
-                residual=added,
+                residual=None if residual is None else residual.reshape(m, width),
                 precision=precision,
             )
             device.run(steps)
-            if key is not None:
-                _replays.remember(key, steps, (inputs, rows, bias, added, qw._data, qw._scales), shape)
-            if out is not None and device.address(rows) != device.address(
-                y
-            ):  # leading axes that do not merge
+            if out is None:
+                repeat.remember(call, steps, results=[y])
+            elif device.address(rows) == device.address(y):
+                repeat.remember(call, steps, written=[y])
+            else:  # its leading axes do not merge, so `rows` is a copy
                 y[...] = rows.reshape(shape)
         return call.result(y) if out is None else out
-
-
-class _Replays(threading.local):
-    """Each thread's recent small CPU calls, checked and packed: a repeat only fills in new addresses."""
-
-    MAX_PLANS = 64
-    MAX_INPUTS = 1 << 17  # a plan keeps its staging buffer; a larger call hides the cost of planning anyway
-
-    def __init__(self) -> None:
-        self.plans: dict[Any, tuple[Any, Shape]] = {}
-
-    def remember(self, key: Any, steps: list[Step], arrays: tuple[Any, ...], shape: Shape) -> None:
-        from octavo.core.cpu.threads import Replay
-
-        if len(self.plans) >= self.MAX_PLANS:
-            del self.plans[next(iter(self.plans))]
-        self.plans[key] = Replay(steps, arrays), shape
-
-
-_replays = _Replays()
-
-
-def _replay_key(x: Any, qw: Any, bias: Any, activation: Any, residual: Any, precision: Any, out: Any) -> Any:
-    """All that validation and planning depend on, for a call on contiguous NumPy arrays; otherwise None."""
-    if type(qw) is not QuantizedWeight or qw._layout != "cpu" or qw._home is not CPU:
-        return None
-    if type(x) is not np.ndarray or not x.flags.c_contiguous or x.size > _Replays.MAX_INPUTS:
-        return None
-    if type(precision) is not str or not (activation is None or type(activation) is str):
-        return None
-    key: Any = (qw._shape, qw._code, qw._group_size, x.shape, x.dtype, activation, precision)
-    if bias is None and residual is None and out is None:
-        return key
-    for array in (bias, residual, out):
-        if array is not None and (type(array) is not np.ndarray or not array.flags.c_contiguous):
-            return None
-        key += (None if array is None else (array.shape, array.dtype),)
-    if out is not None:
-        others = (x, bias, None if residual is out else residual)
-        if not out.flags.writeable or any(a is not None and np.may_share_memory(out, a) for a in others):
-            return None
-    return key
 
 
 def output_width(op: str, n: int, activation: str | None) -> int:

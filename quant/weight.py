@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from copy import copy
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
 
 from octavo.core import checks
 from octavo.core.device import Device, Step, device_named
-from octavo.core.dispatch import Call
+from octavo.core.dispatch import Call, to_host
 from octavo.core.dtypes import BITS, CODES, FLOAT32, FLOAT64, I4, I8, DType
 from octavo.core.records import Array, matrix
+from octavo.core.repeat import describe_with
 from octavo.quant import layouts
 from octavo.quant.args import DecodeArgs, Packed, PermuteArgs
 from octavo.quant.layouts import PANEL, Addressing
@@ -42,15 +43,19 @@ class Weight:
     ) -> None:
         self._home, self._layout, self._data, self._scales = home, layout, data, scales
         self._shape, self._code, self._group_size, self._scale_dtype = shape, code, group_size, scale_dtype
-        self._native: Weight | None = None
-        self._packed = self._describe()
+        self._derive()
 
-    def _describe(self) -> Packed:
+    def _derive(self) -> None:
+        """Work out the attributes that follow from the others, and that no pickle holds."""
         n, k = self._shape
         padded = layouts.round_up(k, layouts.K_UNIT[self._home.kind])
         group = self._group_size or layouts.round_up(k + 1, 128)
         panel_bytes = PANEL * padded * BITS[self._code] // 8
-        return Packed(self._data, self._scales, n, k, group, count_groups(k, self._group_size), panel_bytes)
+        groups = count_groups(k, self._group_size)
+        self._native: Weight | None = None
+        self._packed = Packed(self._data, self._scales, n, k, group, groups, panel_bytes)
+        outline = (self._home, self._layout, self._shape, self._code, self._group_size)
+        self._description = (outline, (self._data, self._scales))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -66,9 +71,10 @@ class Weight:
         return layouts.addressing(self._home, layout, *self._shape, BITS[self._code])
 
     def _replaced(self, home: Device, layout: str, data: Array, scales: Array) -> Self:
-        other = copy(self)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         other._home, other._layout, other._data, other._scales = home, layout, data, scales
-        other._native, other._packed = None, other._describe()
+        other._derive()
         return other
 
     def _permuted(self, layout: str) -> Self:
@@ -76,12 +82,14 @@ class Weight:
         if layout == self._layout:
             return self
         home, bits = self._home, BITS[self._code]
+        home.refuse_capture("this call", "it lays a weight out anew; make one call before the capture")
         allocate = home.lasting if layout == home.kind else home.zeros
         data = allocate((layouts.round_up(layouts.storage_bytes(layout, *self._shape, bits), 4),), np.uint8)
         args = PermuteArgs(
             self._data, self._addressing(self._layout), data, self._addressing(layout), *self._shape
         )
         home.run(home.kernels("quant").permute(args, bits))
+        home.synchronize()  # any stream may read a weight, even before its own previous kernel has ended
         return self._replaced(home, layout, data, self._scales)
 
     def _computable(self) -> Weight:
@@ -90,7 +98,6 @@ class Weight:
             return self
         if self._native is None:
             self._native = self._permuted(self._home.kind)
-            self._home.synchronize()  # later calls may come on other streams
         return self._native
 
     def _decode(
@@ -120,11 +127,25 @@ class Weight:
                 data, scales = self._home.download(self._data), self._home.download(self._scales)
             with target.current():
                 moved = self._replaced(target, self._layout, target.upload(data), target.upload(scales))
+                target.synchronize()
         with target.current():
             return moved._permuted(target.kind)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_native": None}
+        state = {k: v for k, v in vars(self).items() if k not in ("_native", "_packed", "_description")}
+        return {
+            **state,
+            "_data": self._home.download(self._data),
+            "_scales": self._home.download(self._scales),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        home = self._home
+        self._data = home.upload(to_host("unpickle", "data", self._data))
+        self._scales = home.upload(to_host("unpickle", "scales", self._scales))
+        home.synchronize()
+        self._derive()
 
 
 def dense_weight(home: Device, w: Array) -> Weight:
@@ -224,6 +245,7 @@ class QuantizedWeight(Weight):
     def scales(self) -> Any:
         """A new (n, groups) array, in the dtype that the scales were rounded to or given in."""
         with self._home.current():
+            self._home.uses([self._scales])
             return layouts.unpack_scales(self._scales, self._shape[0]).astype(self._scale_dtype, copy=False)
 
     def to(self, device: str) -> Self:
@@ -235,6 +257,9 @@ class QuantizedWeight(Weight):
             f"QuantizedWeight(shape={self.shape}, bits={self.bits}, group_size={self.group_size}, "
             f"layout={self.layout!r}, device={self.device!r})"
         )
+
+
+describe_with(QuantizedWeight, attrgetter("_description"))
 
 
 def _pack_nibbles(home: Device, codes: Array) -> Array:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import octavo as ov
-from tests.backends import CpuBackend, CudaBackend
+from tests.backends import CpuBackend, CudaBackend, finish_test
 
 settings.register_profile(
     "seeded",
@@ -26,6 +26,12 @@ def backend(request):
 @pytest.fixture(scope="session")
 def cuda():
     return CudaBackend()
+
+
+@pytest.fixture(autouse=True)
+def _finished():
+    yield
+    finish_test()
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ def rewrite(cuda, monkeypatch):
 
     def install(sources):
         monkeypatch.setattr(gpu, "_functions", {})
+        gpu.release()  # of plans that launch the kernels built so far
         monkeypatch.setattr(
             compiler,
             "build",

@@ -1,15 +1,20 @@
 """The one dispatch: the arrays of a call choose its device, and its results come back in their type."""
 
 import sys
-from contextlib import ExitStack
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
 from octavo.core.cpu.device import CPU
-from octavo.core.device import Device, Shape, device_named
+from octavo.core.device import Device, Shape, Workspace, device_named
 from octavo.core.dtypes import BFLOAT16, FLOATS, DType
-from octavo.core.records import Array
+from octavo.core.libraries import is_tensor, torch_library
+from octavo.core.plans import eager_plans
+from octavo.core.records import Array, ArrayLike
+
+if TYPE_CHECKING:
+    from octavo.core.cuda.device import Cuda
 
 DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED, DLPACK_MANAGED = 1, 2, 3, 13
 
@@ -18,83 +23,97 @@ class Call:
     """One call of a public operation, used as a context manager.
 
     It views each argument as a NumPy or CuPy array, without a copy, and checks that all are on one device.
-    The first array also gives results their type and, on a GPU, the call its stream.
+    The first array also gives results their type and, on a GPU, the call its stream. The streams of other
+    libraries' arrays are ordered before the call, and after it.
     """
 
-    __slots__ = ("_contexts", "_first", "_like", "device", "op")
+    __slots__ = ("_context", "_first", "_like", "_read_only", "_scope", "device", "op")
     device: Device
 
     def __init__(self, op: str) -> None:
         self.op = op
         self._first = ""
-        self._like: Any = None
-        self._contexts: ExitStack | None = None
+        self._like: object = None
+        self._context: AbstractContextManager[Any] | None = None
+        self._read_only: tuple[Array, ...] = ()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._contexts is not None:
-            self._contexts.close()
+        if self._context is not None:
+            self._context.__exit__(None, None, None)
 
-    def on(self, name: str, device: Device) -> None:
-        """Note that the argument `name` lives on `device`."""
+    @property
+    def workspace(self) -> Workspace:
+        """Scratch that this thread's calls on this stream share. It serves steps that are run at once."""
+        return eager_plans(self.device).lane().workspace
+
+    def on(self, name: str, device: Device, array: object = None) -> None:
+        """Note that the argument `name`, which is `array` if it is one, lives on `device`."""
         if not self._first:
-            self._first, self.device = name, device
+            self._first = name
+            self.device = device
             if device is not CPU:
-                self._contexts = ExitStack()
-                self._contexts.enter_context(device.current())
+                context = _gpu(device).following(array)
+                self._scope = context.__enter__()
+                self._context = context
         elif device is not self.device:
             raise ValueError(
                 f"{self.op}: {name} is on {device.name} but {self._first} is on {self.device.name}; "
                 "move one of them"
             )
 
-    def array(self, name: str, value: Any) -> Array:
+    def array(self, name: str, value: ArrayLike) -> Array:
+        """A view of the argument `name`, of any shape and dtype."""
         if type(value) is np.ndarray:
             self.on(name, CPU)
             return value
         if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
             self.on(name, CPU)
             return np.asarray(value)
-        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        if getattr(value, "requires_grad", False):
+            raise ValueError(f"{self.op}: {name} needs a gradient, but Octavo only infers; detach it")
+        if isinstance(value, np.ndarray) or not is_array(value):
             raise TypeError(
                 f"{self.op}: {name} must be a NumPy, CuPy or DLPack array; got {type(value).__name__}"
             )
-        return self._borrow(name, value)
-
-    def _borrow(self, name: str, value: Any) -> Array:
-        if getattr(value, "requires_grad", False):
-            raise ValueError(f"{self.op}: {name} needs a gradient, but Octavo only infers; detach it")
         first = not self._first
-        kind, index = value.__dlpack_device__()
-        if kind in (DLPACK_CPU, DLPACK_PINNED):
-            self.on(name, CPU)
-            from_dlpack = np.from_dlpack
-        elif kind in (DLPACK_CUDA, DLPACK_MANAGED):
-            gpu: Any = device_named(self.op, f"cuda:{index}")
-            self.on(name, gpu)
-            if gpu.owns(value):
-                return value
-            if first and self._contexts is not None and _is_torch(value):
-                stream = sys.modules["torch"].cuda.current_stream(index)
-                self._contexts.enter_context(gpu.foreign_stream(stream.cuda_stream))
-            from_dlpack = gpu.from_dlpack
-        else:
-            raise ValueError(f"{self.op}: {name} is on an unsupported device (DLPack type {int(kind)})")
-        if first:
-            self._like = value
-        if _is_torch(value):
-            torch = sys.modules["torch"]
-            value = value.resolve_neg()
-            if value.dtype == torch.bfloat16:  # NumPy's DLPack has no bfloat16
-                return from_dlpack(value.view(torch.int16)).view(BFLOAT16)
+        device = self._device_of(name, value)
+        self.on(name, device, value)
         try:
-            return from_dlpack(value)
+            array = _view_on_host(value) if device is CPU else _gpu(device).view(self._scope, value)
         except (BufferError, RuntimeError, TypeError) as error:
             raise TypeError(f"{self.op}: {name} cannot be shared through DLPack: {error}") from error
+        if not hasattr(value, "__dlpack_device__"):
+            if value.__cuda_array_interface__["data"][1]:
+                self._read_only += (array,)
+        elif first and array is not value:
+            self._like = value
+        return array
 
-    def floats(self, name: str, value: Any, shape: Shape | None = None) -> Array:
+    def _device_of(self, name: str, value: ArrayLike) -> Device:
+        if not hasattr(value, "__dlpack_device__"):
+            current = device_named(self.op, "cuda")
+            index = _gpu(current).index_of(value.__cuda_array_interface__)
+            if index is None:  # an empty array is nowhere
+                return self.device if self._first and self.device is not CPU else current
+            if index < 0:
+                raise ValueError(f"{self.op}: {name} has a __cuda_array_interface__, but is not on a GPU")
+            return device_named(self.op, f"cuda:{index}")
+        kind, index = value.__dlpack_device__()
+        if kind in (DLPACK_CPU, DLPACK_PINNED):
+            return CPU
+        if kind not in (DLPACK_CUDA, DLPACK_MANAGED):
+            raise ValueError(f"{self.op}: {name} is on an unsupported device (DLPack type {int(kind)})")
+        return (
+            torch_library().meet(self.op, index)
+            if is_tensor(value)
+            else device_named(self.op, f"cuda:{index}")
+        )
+
+    def floats(self, name: str, value: ArrayLike, shape: Shape | None = None) -> Array:
+        """A view of an argument that must hold floats, and have `shape` if that is given."""
         array = self.array(name, value)
         if array.dtype not in FLOATS:
             raise TypeError(
@@ -104,16 +123,20 @@ class Call:
             raise ValueError(f"{self.op}: {name} must have shape {shape}; got {array.shape}")
         return array
 
-    def optional(self, name: str, value: Any, shape: Shape) -> Array | None:
+    def optional(self, name: str, value: ArrayLike | None, shape: Shape) -> Array | None:
+        """As `floats`, for an argument that may be None."""
         return None if value is None else self.floats(name, value, shape)
 
     def writable(self, name: str, array: Array) -> None:
-        if self.device is CPU and not array.flags.writeable:
+        """Raise unless kernels may write each element of `array`."""
+        if not array.flags.writeable if self.device is CPU else any(array is a for a in self._read_only):
             raise ValueError(f"{self.op}: {name} is read-only")
         if not array.flags.c_contiguous and _overlaps_itself(array):
             raise ValueError(f"{self.op}: elements of {name} share memory (strides {array.strides})")
 
-    def output(self, out: Any, shape: Shape, dtype: DType, inputs: dict[str, Array | None]) -> Array:
+    def output(
+        self, out: ArrayLike | None, shape: Shape, dtype: DType, inputs: dict[str, Array | None]
+    ) -> Array:
         """A new array, or the caller's `out`, which must not overlap `inputs`."""
         if out is None:
             return self.device.empty(shape, dtype)
@@ -126,12 +149,14 @@ class Call:
                 raise ValueError(f"{self.op}: out overlaps {name}")
         return array
 
-    def result(self, array: Array) -> Any:
+    def result(self, array: Array) -> ArrayLike:
         """`array` in the type of the call's first array."""
         like = self._like
         if like is None:
             return array
-        if _is_torch(like):
+        if is_tensor(like):
+            if self.device is not CPU:
+                return _gpu(self.device).as_tensor(array)
             torch = sys.modules["torch"]
             if array.dtype == BFLOAT16:
                 return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
@@ -142,9 +167,14 @@ class Call:
         return library.from_dlpack(array) if hasattr(library, "from_dlpack") else array
 
 
+def is_array(value: object) -> bool:
+    """Whether `value` is an array of some library, rather than a number or a list."""
+    return hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
+
+
 def to_host(op: str, name: str, value: Any) -> np.ndarray:
     """A number, a list, or an array of any device, as a NumPy array."""
-    if hasattr(value, "__dlpack_device__"):
+    if is_array(value):
         with Call(op) as call:
             array = call.array(name, value)
             return call.device.download(array)
@@ -166,9 +196,17 @@ def host_integers(op: str, name: str, value: Any, least: int = 0, most: int = 2*
     return array.astype(np.int64, order="C")
 
 
-def _is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+def _gpu(device: Device) -> "Cuda":
+    return cast("Cuda", device)
+
+
+def _view_on_host(value: ArrayLike) -> np.ndarray:
+    if is_tensor(value):
+        torch = torch_library().module
+        value = value.resolve_neg()
+        if value.dtype == torch.bfloat16:  # NumPy's DLPack has no bfloat16
+            return np.from_dlpack(value.view(torch.int16)).view(BFLOAT16)
+    return np.from_dlpack(value)
 
 
 def _overlaps_itself(array: Array) -> bool:

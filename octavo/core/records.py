@@ -13,6 +13,8 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, get_type_hints
 from octavo.core.dtypes import CODES
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
+ArrayLike: TypeAlias = Any  # a user's array: of those two, PyTorch, or any library that can lend its memory
+Tensor: TypeAlias = Any  # one of PyTorch's
 Record: TypeAlias = tuple[Any, ...]
 
 Bytes = Annotated[Any, "uint8"]

@@ -7,6 +7,7 @@ from octavo.core import checks
 from octavo.core.device import Device, Step
 from octavo.core.dispatch import Call
 from octavo.core.records import Array, matrix
+from octavo.core.repeat import Repeat
 from octavo.transformer.args import COPY, LAYER, RMS, NormArgs
 
 
@@ -48,6 +49,9 @@ def layer_norm(x: Any, weight: Any, bias: Any = None, eps: float = 1e-5) -> Any:
 
 
 def _normalise(op: str, kind: int, x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    repeat = Repeat(op, x, weight, bias, eps)
+    if repeat.plan is not None:
+        return repeat.run()[0]
     with Call(op) as call:
         x = call.floats("x", x)
         if x.ndim == 0:
@@ -62,5 +66,7 @@ def _normalise(op: str, kind: int, x: Any, weight: Any, bias: Any, eps: float) -
         out = call.device.empty(x.shape, x.dtype)
         if out.size:
             shape = (prod(x.shape[:-1]), *width)
-            call.device.run(norm.steps(call.device, x.reshape(shape), out.reshape(shape)))
+            steps = norm.steps(call.device, x.reshape(shape), out.reshape(shape))
+            call.device.run(steps)
+            repeat.remember(call, steps, results=[out])
         return call.result(out)

@@ -1,136 +1,108 @@
-"""An emulated GPU, for the tests only: it runs the product's .cu files through the product's launchers.
+"""An emulated GPU, for the tests only: real CuPy and all of Octavo's host code, over a mock driver.
 
-`install` swaps two things: CuPy, for the small imitation here, and NVRTC, for g++ with another ptx.cuh.
+Two things are swapped: the functions through which CuPy and Octavo call CUDA, and NVRTC, for g++ with another
+ptx.cuh. CuPy's modules look those functions up as they are imported, so `replace_cuda` must come first.
 """
 
 import ctypes
-import itertools
-import threading
+import os
+import re
+import sys
+from functools import cache
 from types import SimpleNamespace
 
-import numpy as np
+from octavo.core.cuda import compiler, driver, imports
+from tests.emulator import api, build, memory, streams
+from tests.emulator.api import GPUS
+from tests.emulator.streams import CudaError, KernelFault
 
-from octavo.core.cuda import compiler, driver, runtime
-from octavo.core.cuda.launch import SHARED_LIMITS
-from tests.emulator import arrays, build, streams
+__all__ = ["GPUS", "CudaError", "KernelFault", "install", "replace_cuda", "settle"]
 
-# cuda:0 has the least shared memory of the chips with tensor cores; cuda:1 has no tensor cores.
-GPUS = [(8, 6, 6), (7, 5, 2)]  # major, minor, multiprocessors
-_orders = itertools.count()  # forward, backward and shuffled in turn, for blocks, warps and lanes
-_machine_lock = threading.Lock()
-_functions = {}
-
-
-class KernelFault(Exception):
-    pass
-
-
-class Function:
-    def __init__(self, path, name):
-        self._machine, self._library, self._name = build.machine(), ctypes.CDLL(path), name
-        self._device, self.shared_limit, self.ptr = streams.state.device, 48 << 10, id(self)
-        _functions[self.ptr] = self
-
-    def _constant(self, name):
-        return ctypes.c_int.in_dll(self._library, name).value
-
-    def __call__(self, grid, block, args, shared_mem=0, stream=None):
-        stream = stream or streams.current()
-        streams.check_stream(stream, self._device)
-        ((blocks,), (threads,)), struct = (grid, block), args[0]
-        if (
-            len(args) != 1
-            or not isinstance(struct, np.ndarray)
-            or (struct.size, struct.nbytes) != (1, self._constant("argument_bytes"))
-        ):
-            raise KernelFault(f"{self._name}: the arguments do not match the kernel's signature")
-        legal = 0 < blocks < 2**31 and threads == self._constant("threads") and threads in range(32, 1025, 32)
-        if not legal or shared_mem > self.shared_limit:
-            raise KernelFault(
-                f"{self._name}: illegal launch of {blocks} x {threads} with {shared_mem} shared bytes"
-            )
-        packed = struct.tobytes()
-        streams.log.append((self._name, stream.ptr))
-        stream.queue(lambda: self._run(packed, blocks, threads, shared_mem))
-
-    def _run(self, packed, blocks, threads, shared_bytes):
-        """A kernel may touch only live allocations, on its own GPU, that its arguments point into."""
-        words = np.frombuffer(packed, np.int64)
-        spans = np.array(
-            [(start, stop) for start, (stop, gpu) in arrays.allocations.copy().items() if gpu == self._device]
-        ).reshape(-1, 2)
-        bounds = np.ascontiguousarray(
-            spans[((words >= spans[:, :1]) & (words < spans[:, 1:])).any(axis=1)], np.int64
-        )
-        with _machine_lock:
-            entry = ctypes.cast(self._library.entry, ctypes.c_void_p)
-            fault = self._machine.launch(
-                entry, packed, blocks, threads, shared_bytes, bounds.ctypes.data, len(bounds), next(_orders)
-            )
-        if fault:
-            raise KernelFault(f"{self._name}: {fault.decode()}")
-
-
-def _launch(config, function, parameters, extra):
-    config, function = config._obj, _functions[function.value]
-    packed = ctypes.string_at(parameters[0], function._constant("argument_bytes"))
-    struct, stream = np.frombuffer(packed, f"V{len(packed)}"), streams.by_handle.get(config.stream)
-    function(config.grid[:1], config.block[:1], (struct,), config.shared_bytes, stream)
-
-
-class Module:
-    def load(self, cubin):
-        self._path = cubin.decode()
-
-    def get_function(self, name):
-        return Function(self._path, name)
-
-
-def _set_shared_limit(handle, attribute, size):
-    major, minor, _ = GPUS[streams.state.device]
-    if attribute != 8 or size > SHARED_LIMITS[10 * major + minor] << 10:
-        raise KernelFault(f"this GPU cannot give a block {size} bytes of shared memory")
-    _functions[handle].shared_limit = size
-
-
-def _properties(index):
-    return {
-        "name": b"emulator",
-        **dict(zip(("major", "minor", "multiProcessorCount"), GPUS[index], strict=True)),
-    }
-
-
-cupy = SimpleNamespace(
-    ndarray=arrays.ndarray,
-    empty=lambda shape, dtype: arrays.allocate(shape, dtype, 0xFF),
-    zeros=lambda shape, dtype: arrays.allocate(shape, dtype, 0),
-    asarray=arrays.copy_of,
-    from_dlpack=lambda tensor: tensor.array,
-    get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
-    get_default_pinned_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
-    cuda=SimpleNamespace(
-        Device=streams.Device,
-        Stream=streams.Stream,
-        Module=Module,
-        get_current_stream=streams.current,
-        alloc_pinned_memory=streams.alloc_pinned_memory,
-        driver=SimpleNamespace(
-            funcSetAttribute=_set_shared_limit, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8
-        ),
-        runtime=SimpleNamespace(
-            getDeviceCount=lambda: len(GPUS),
-            getDevice=lambda: streams.state.device,
-            setDevice=lambda index: None,
-            getDeviceProperties=_properties,
-        ),
-    ),
-)
+# How Py_BuildValue reads each C type in the signatures of CuPy's bindings.
+FORMATS = {"int": "i", "unsigned int": "I", "intptr_t": "n", "size_t": "n", "PyObject *": "O"}
 
 nvrtc_build = compiler.build  # the real one
+_in_use = []  # what C code points at
 
 
+def _locked(function):
+    def call(*arguments):
+        with streams.lock:
+            result = function(*arguments)
+        return 0 if result is None else result
+
+    return call
+
+
+def _entry_points(mock):
+    return {name: getattr(mock, name) for name in vars(type(mock)) if not name.startswith("__")}
+
+
+def _replace(module, mock, wrap):
+    """Swap a Cython module's functions, both for Python and for the modules that will import them as C."""
+    python = ctypes.pythonapi
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", python))
+    point_at = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
+        ("PyCapsule_SetPointer", python)
+    )
+    for name, function in _entry_points(mock).items():
+        function = _locked(function)
+        setattr(module, name, function)
+        if (capsule := module.__pyx_capi__.get(name)) is not None:
+            result, parameters = re.fullmatch(r"(.*?) ?\((.*)\)", name_of(capsule).decode()).groups()
+            required = re.split(r"(?:^|, )(?:void$|int __pyx_skip_dispatch)", parameters)[0]
+            letters = "".join(FORMATS[kind] for kind in filter(None, required.split(", ")))
+            arguments = f"({letters})".encode()
+            _in_use.append((function, arguments))
+            point_at(capsule, wrap(function, arguments, result.endswith("*"), -1 if result == "int" else 0))
+
+
+def _source_as_module(source, *options, **keywords):
+    import cupy
+
+    module = cupy.cuda.Module()
+    module.load(source.encode())
+    return module
+
+
+@cache
+def replace_cuda():
+    """Put the mock beneath CuPy, which must not have been imported, for the rest of the process."""
+    assert "cupy" not in sys.modules, "CuPy was imported before the mock driver was installed"
+    forward = {"forward.cpp": (build.HERE / "forward.cpp").read_text()}
+    wrap = ctypes.PyDLL(build._library(forward, "forward.cpp", ["-O1"])).wrap
+    wrap.argtypes = [ctypes.py_object, ctypes.c_char_p, ctypes.c_bool, ctypes.c_long]
+    wrap.restype = ctypes.c_void_p
+    from cupy_backends.cuda.api import driver as modules
+
+    _replace(modules, api.Modules(), wrap)
+    from cupy_backends.cuda.api import runtime
+
+    _replace(runtime, api.Runtime(), wrap)
+    os.environ["CUPY_ACCELERATORS"] = ""  # CUB is compiled into CuPy, and would call the real CUDA
+    library = SimpleNamespace(**{name: _locked(f) for name, f in _entry_points(api.Driver()).items()})
+    driver.library = lambda: library
+
+
+@cache
 def install():
-    runtime.import_cupy = lambda: cupy
-    driver.library = lambda: SimpleNamespace(cuLaunchKernelEx=_launch)
-    runtime.import_nccl = lambda: None
+    """Make the emulated GPUs ready for use, and return CuPy."""
+    replace_cuda()
+    import cupy
+
+    cupy.cuda.compiler._compile_module_with_cache = _source_as_module
+    cupy.cuda.set_allocator(memory.allocate)
+    imports.import_nccl = lambda: None
     compiler.build = lambda kernel, arch: compiler.Binary(build.build(kernel, arch).encode(), 0, 0, 0)
+    return cupy
+
+
+def settle():
+    """Run all the work that is held back, and raise if one of CUDA's rules has been broken."""
+    try:
+        with streams.lock:
+            streams.finish_all()
+        if streams.faults:
+            raise CudaError(streams.faults[0])
+    finally:
+        streams.faults.clear()

@@ -1,113 +1,235 @@
-"""The current device and stream, graph capture and pinned memory. Work runs as soon as it is queued."""
+"""Streams, events and captures. A stream holds its work back until something waits for it.
+
+That is the schedule most likely to expose a missing wait. What breaks one of CUDA's rules raises, and is also
+noted in `faults`, since it may happen in a finalizer.
+"""
 
 import itertools
 import threading
-import weakref
-from collections import defaultdict
-from types import SimpleNamespace
+from collections import deque
+from typing import NamedTuple
 
-import numpy as np
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)  # the modes of capture
+PATIENCE = 1000  # polls after which an event's work is done without a wait
 
-
-class _State(threading.local):
-    def __init__(self):
-        self.device, self.streams, self.entered = 0, {}, defaultdict(list)
-
-
-state = _State()
-pinned = weakref.WeakValueDictionary()
-by_handle = weakref.WeakValueDictionary()
-_handles = itertools.count(3)  # 1 and 2 name the default streams
+lock = threading.RLock()  # held during every call into the mock
+handles = itertools.count(0x7F00_0000_0000, 16)  # too wide for an int, as real ones are
+faults = []
+log = []  # (kernel name or "graph", stream handle) of each launch of Octavo's, for tests to read and clear
+contexts = set()  # the GPUs on which the process has made a context
+captures = set()
+by_handle = {}
 
 
-class Device:
-    def __init__(self, index):
-        self.id, self.pci_bus_id = index, f"0000:0{index}:00.0"
+class KernelFault(Exception):
+    """A kernel did something illegal."""
 
-    def __enter__(self):
-        self._before, state.device = state.device, self.id
 
-    def __exit__(self, *error):
-        state.device = self._before
+class CudaError(RuntimeError):
+    """A call broke one of CUDA's rules."""
 
-    def synchronize(self):
-        pass
+
+class _Thread(threading.local):
+    device = 0
+    has_context = False
+    mode = GLOBAL
+
+
+thread = _Thread()
+
+
+def fault(message, broken=()):
+    for capture in broken:
+        capture.broken = True
+    faults.append(message)
+    return CudaError(message)
+
+
+def use_context():
+    thread.has_context = True
+    contexts.add(thread.device)
+
+
+def unsafe(action):
+    """Refuse a call that CUDA forbids while a capture that is not relaxed is under way."""
+    own = threading.get_ident()
+    if thread.mode != RELAXED:
+        broken = [
+            c for c in captures if (c.mode != RELAXED if c.thread == own else c.mode == thread.mode == GLOBAL)
+        ]
+        if broken:
+            raise fault(f"{action} during a capture", broken)
+
+
+class Work(NamedTuple):
+    run: object
+    allocations: tuple = ()  # the memory that it may touch
+
+
+class Capture:
+    def __init__(self, origin, mode):
+        self.origin = origin
+        self.mode = mode
+        self.thread = threading.get_ident()
+        self.number = next(handles)
+        self.work = []
+        self.tokens = []
+        self.unjoined = set()
+        self.broken = False
 
 
 class Stream:
-    def __init__(self, non_blocking=False, ptr=None):
-        self.ptr, self.device_id = next(_handles) if ptr is None else ptr, state.device
-        self.recording, self._work = False, []
-        by_handle[self.ptr] = self
+    def __init__(self, device, blocking, handle):
+        self.device = device
+        self.blocking = blocking  # whether it waits for the legacy stream, and that for it
+        self.handle = handle
+        self.capture = None
+        self.after = {self: 0}  # how much of each stream's work comes before this one's next
+        self.done = 0
+        self._held = deque()
 
-    @classmethod
-    def from_external(cls, other):
-        return cls(ptr=other.__cuda_stream__()[1])
+    def _neighbours(self):
+        """The streams that this one implicitly waits for."""
+        if self.handle:
+            return [legacy(self.device)] if self.blocking else []
+        return [s for s in list(by_handle.values()) if s.blocking and s.handle and s.device == self.device]
 
-    def use(self):
-        state.streams[state.device] = self
-        return self
+    def crosses_capture(self):
+        return [s.capture for s in self._neighbours() if s.capture]
 
-    def __enter__(self):
-        state.entered[state.device].append(self)
-        return self.use()
+    def catch_up(self):
+        if self.capture:
+            raise fault("a wait for a stream that is being captured", [self.capture])
+        if broken := self.crosses_capture():
+            raise fault("the legacy stream was used while a blocking one was being captured", broken)
+        for other in self._neighbours():
+            self.follow(other.after)
 
-    def __exit__(self, *error):
-        """As in CuPy, this returns to the enclosing `with`, whatever `use` chose since."""
-        entered = state.entered[state.device]
-        entered.pop()
-        (entered[-1] if entered else Stream(ptr=0)).use()
+    def follow(self, point):
+        for stream, count in list(point.items()):
+            if stream is not self and count > max(stream.done, self.after.get(stream, 0)):
+                self.after[stream] = count
 
     def queue(self, work):
-        self._work.append(work) if self.recording else work()
+        if self.capture:
+            if self.capture.broken:
+                raise CudaError("an earlier error has broken the capture")
+            self.capture.work.append(work)
+            self.capture.unjoined.add(self)
+            return
+        self.catch_up()
+        self.after = {s: count for s, count in self.after.items() if s is self or count > s.done}
+        self._held.append((dict(self.after), work))
+        self.after[self] += 1
+        for allocation in work.allocations:
+            allocation.users[self] = self.after[self]
 
-    def begin_capture(self):
-        assert self.ptr, "the default stream cannot be captured"
-        self.recording, self._work = True, []
-
-    def end_capture(self):
-        self.recording = False
-        return Graph(self._work)
-
-    def is_capturing(self):
-        return self.recording
+    def finish(self, count):
+        while self.done < count:
+            before, work = self._held.popleft()
+            try:
+                reach(before)
+                work.run()
+            except BaseException:
+                for stream in {self, *by_handle.values()}:  # as on a GPU, nothing runs after a fault
+                    stream._held.clear()
+                    stream.done = stream.after[stream]
+                raise
+            self.done += 1
 
     def synchronize(self):
-        assert not self.recording, "a synchronisation during a capture"
-        log.append(("synchronize", self.ptr))
+        self.catch_up()
+        reach(self.after)
 
-    def record(self):
-        return SimpleNamespace(done=True)
+    def begin_capture(self, mode):
+        if self.capture or not self.handle:
+            raise fault("this stream cannot be captured")
+        self.capture = Capture(self, mode)
+        captures.add(self.capture)
 
-
-class Graph:
-    def __init__(self, work):
-        self._work = work
-
-    def launch(self, stream=None):
-        log.append(("graph", (stream or current()).ptr))
-        for work in self._work:
-            work()
-
-
-class Pinned(np.ndarray):
-    ptr = property(lambda self: self.ctypes.data)
-
-
-def alloc_pinned_memory(size):
-    memory = np.empty(size, np.uint8).view(Pinned)
-    pinned[memory.ptr] = memory
-    return memory
+    def end_capture(self):
+        capture = self.capture
+        captures.remove(capture)
+        for stream in list(by_handle.values()):
+            if stream.capture is capture:
+                stream.capture = None
+        if capture.broken or capture.unjoined - {self}:
+            capture.tokens.clear()
+            raise fault("the capture was broken, or a stream that joined it was never waited for")
+        return capture
 
 
-def current(device=None):
-    device = state.device if device is None else device
-    return state.streams.get(device) or state.streams.setdefault(device, Stream(ptr=0))
+def reach(point):
+    """Run the work that comes before a point."""
+    for stream, count in list(point.items()):
+        stream.finish(count)
 
 
-def check_stream(stream, device):
-    assert device == state.device, "work for one GPU was queued while another was current"
-    assert not stream.ptr or stream.device_id == device, "work was queued on another GPU's stream"
+def is_reached(point):
+    return all(stream.done >= count for stream, count in point.items())
 
 
-log = []  # (kernel name, "graph" or "synchronize"; the stream's handle), for tests to read and clear
+def finish_all():
+    for stream in list(by_handle.values()):
+        reach(stream.after)
+
+
+def legacy(device):
+    return by_handle.get(("legacy", device)) or by_handle.setdefault(
+        ("legacy", device), Stream(device, True, 0)
+    )
+
+
+def named(handle, to_queue=False):
+    """The stream that a handle means on this thread."""
+    if not handle or handle == 1:
+        return legacy(thread.device)
+    if handle == 2:
+        key = (threading.get_ident(), thread.device)
+        return by_handle.get(key) or by_handle.setdefault(key, Stream(thread.device, True, 2))
+    stream = by_handle.get(handle)
+    if stream is None:
+        raise fault("a stream was used after it was destroyed")
+    if to_queue and stream.device != thread.device:
+        raise fault("work was queued on another GPU's stream")
+    return stream
+
+
+class Event:
+    def __init__(self):
+        self.device = thread.device
+        self.point = {}
+        self.stream = self.capture = None
+        self._polls = 0
+
+    def record(self, stream):
+        if stream.device != self.device:
+            raise fault("an event was recorded on another GPU's stream")
+        if not stream.capture:
+            stream.catch_up()
+        self.point = dict(stream.after)
+        self.stream = stream
+        self.capture = stream.capture
+
+    def precede(self, stream):
+        if self.capture and not stream.capture and stream.handle:
+            stream.capture = self.capture
+            self.capture.unjoined.add(stream)
+        elif self.capture is not stream.capture:
+            raise fault(
+                "an event crossed the edge of a capture", filter(None, (self.capture, stream.capture))
+            )
+        elif self.capture:
+            self.capture.unjoined.discard(self.stream)
+        else:
+            stream.catch_up()
+            stream.follow(self.point)
+
+    def is_done(self, wait=False):
+        unsafe("a wait for an event")
+        if self.capture:
+            raise fault("a wait for a captured event", [self.capture])
+        self._polls += 1
+        if wait or self._polls > PATIENCE:
+            reach(self.point)
+        return is_reached(self.point)

@@ -1,13 +1,13 @@
 """The CPU as a device. Importing this does not import Numba."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from octavo.core.cpu.memory import address, aligned_zeros, lasting_zeros
-from octavo.core.device import Device, Program, Shape, Step
+from octavo.core.device import Device, Program, Shape, Slot, Step
 
 
 @cache
@@ -49,6 +49,10 @@ class Cpu(Device):
 
     def program(self, steps: Sequence[Step]) -> Program:
         return _step_table()(steps)
+
+    def rewritable(self, steps: Sequence[Step]) -> tuple[Callable[[], None], list[Slot]]:
+        table = _step_table()(steps)
+        return table.run, table.disown(steps)
 
 
 CPU = Cpu()

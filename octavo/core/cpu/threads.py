@@ -12,6 +12,7 @@ from octavo.core.cpu import scheduler
 from octavo.core.cpu.memory import DATA_FIELD, address, aligned_zeros
 from octavo.core.cpu.pool import SCRATCH_BYTES, compiled, current_pool
 from octavo.core.cpu.scheduler import STREAM
+from octavo.core.device import Slot
 from octavo.core.records import Record, pack, pointers
 
 _ROW = struct.Struct("=7q8x")
@@ -61,6 +62,18 @@ class StepTable:
             row += _ROW.size
             offset += len(record)
             self._parallel |= tasks > least
+
+    def disown(self, steps: Sequence[Step]) -> list[Slot]:
+        """Stop keeping the arrays of the table's `steps` alive, and tell where it holds their addresses."""
+        self._alive = None
+        start = self._table - self._base
+        words = memoryview(self._memory)[start : start + (len(self._memory) - start) // 8 * 8].cast("q")
+        slots = []
+        for index, (step, arguments) in enumerate(zip(steps, self._arguments, strict=True)):
+            first = (arguments - self._table) // 8
+            slots += [Slot(words, first + slot, array) for slot, array in pointers(step.args)]
+            slots.append(Slot(words, index * _ROW.size // 8 + STREAM, step.stream))
+        return [slot for slot in slots if slot.array is not None]
 
     def run(self, *arrays: Any) -> None:
         """Only a Replay takes arrays."""

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from octavo.core import cache
-from octavo.core.cuda import runtime
+from octavo.core.cuda.imports import import_nvrtc
 from octavo.core.cuda.launch import Kernel
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
@@ -19,7 +19,7 @@ class Binary(NamedTuple):
 
 
 def build(kernel: Kernel, arch: int) -> Binary:
-    nvrtc = runtime.import_nvrtc()
+    nvrtc = import_nvrtc()
     entry = cache.entry_name("cuda", kernel.label, (arch, nvrtc.getVersion()))
     if (stored := cache.read(entry)) is None:
         cache.announce(entry)

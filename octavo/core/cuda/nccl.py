@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from octavo.core.cuda import runtime
+from octavo.core.cuda import imports
 from octavo.core.records import Array
 
 
 def offer(gpu: Any, leader: bool) -> tuple[str | None, list[int] | None]:
     """This GPU's bus id, or None without NCCL; and from the leader, the id of a new communicator."""
-    if (nccl := runtime.import_nccl()) is None:
+    if (nccl := imports.import_nccl()) is None:
         return None, None
     return gpu.bus_id(), list(nccl.get_unique_id()) if leader else None
 
@@ -17,7 +17,7 @@ class Ring:
     """Arrays are contiguous float32."""
 
     def __init__(self, gpu: Any, size: int, unique_id: list[int], index: int) -> None:
-        self._gpu, self._nccl = gpu, runtime.import_nccl()
+        self._gpu, self._nccl = gpu, imports.import_nccl()
         with gpu.current():
             self._comm = self._nccl.NcclCommunicator(size, bytes(unique_id), index)
 

@@ -1,0 +1,38 @@
+"""Naming streams, and ordering one after another."""
+
+import threading
+from functools import cache
+from types import SimpleNamespace
+
+import cupy
+
+from octavo.core.cuda import driver
+from octavo.core.device import Stream
+
+LEGACY = 1  # the default stream, which libraries also call 0
+PER_THREAD = 2  # each thread's own default stream
+
+
+def key_of(handle: int) -> int:
+    """A number for the stream that `handle` means on this thread."""
+    return -threading.get_ident() if handle == PER_THREAD else handle or LEGACY
+
+
+def is_capturing(handle: int) -> bool:
+    return handle > LEGACY and not driver.is_undisturbed(handle)
+
+
+@cache
+def foreign(handle: int) -> Stream:
+    """Another library's stream as one of CuPy's, which can be set to read 0 as the per-thread stream."""
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle or LEGACY)))
+
+
+def mark(stream: Stream) -> "cupy.cuda.Event":
+    """An event after the work queued so far."""
+    return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+def order(first: Stream, then: Stream) -> None:
+    """Make later work on `then` wait for the work queued so far on `first`."""
+    then.wait_event(mark(first))
