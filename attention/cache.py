@@ -1,5 +1,7 @@
 """`KVCache`: one layer's keys and values."""
 
+from collections.abc import Hashable
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +15,9 @@ from octavo.core import checks
 from octavo.core.device import device_named
 from octavo.core.dispatch import Call
 from octavo.core.indices import IntegersLike
+from octavo.core.libraries import ALIGNMENT
 from octavo.core.records import Array
+from octavo.core.repeat import describe_with
 
 
 class KVCache(CacheRows):
@@ -23,7 +27,6 @@ class KVCache(CacheRows):
     of `n_pages`, which by default can fill every row.
     """
 
-    _repeat: Any = None  # see replay.py
     _loans: tuple[Loan, ...] = ()  # the caller's arrays, if the cache wraps them
 
     def __init__(
@@ -96,6 +99,19 @@ class KVCache(CacheRows):
         self._check_memory("fork", writing=True)
         super().fork(src, dst)
 
+    @property
+    def _borrowed(self) -> list[Array]:
+        """The arrays of this cache that a caller's other arrays could overlap."""
+        return self._layers[0].arrays if self._loans else []
+
+    @cached_property
+    def _description(self) -> tuple[Hashable, list[Array]]:
+        """All that a plan may assume of this cache, and the arrays that it may point at. Neither changes."""
+        arrays = self._layers[0].arrays + ([] if self._table is None else [self._table])
+        layouts = [(a.shape, a.strides, a.dtype, self._home.address(a) % ALIGNMENT) for a in arrays]
+        kind = (self._home.name, type(self._pages), bool(self._loans), len(self._lengths), self._capacity)
+        return repr((kind, layouts)), arrays  # a string remembers its hash
+
     def _check_memory(self, op: str, writing: bool) -> None:
         for loan in self._loans:
             loan.check(op, writing)
@@ -106,3 +122,6 @@ class KVCache(CacheRows):
             f"KVCache(batch={len(self._lengths)}, n_kv_heads={k.shape[-2]}, head_dim={k.shape[-1]}, "
             f"capacity={self._capacity}, dtype='{k.dtype}', device={self.device!r})"
         )
+
+
+describe_with(KVCache, lambda cache: cache._description)

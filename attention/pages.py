@@ -50,6 +50,15 @@ class PagePool:
         """Finish a change, once the rows' lengths have taken it in."""
         self._changing = False
 
+    def has_room(self, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> bool:
+        """Whether each row's new tokens fit in its last page, which is its own, so nothing need change."""
+        for row, length, count in zip(rows.tolist(), lengths.tolist(), counts.tolist(), strict=True):
+            index, slots = divmod(length, self.page_size)
+            fits = 0 < slots <= self.page_size - count
+            if count and not (fits and self._users[self.table.item(row, index)] == 1):
+                return False
+        return not self._changing
+
     def prepare(
         self, op: str, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray, copy_page: CopyPage
     ) -> None:

@@ -15,6 +15,7 @@ from octavo.core.dispatch import Call, host_integers, to_host
 from octavo.core.dtypes import FLOATS
 from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
 from octavo.core.records import Array, heads
+from octavo.core.repeat import describe_with
 
 MAX_POSITION = 2**31 - 1
 TABLE_BLOCK = 256  # rows computed together, so that a row's bits do not depend on the table's length
@@ -106,7 +107,11 @@ class Rotary:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy computes its own tables, on whichever devices it meets."""
-        return {name: value for name, value in vars(self).items() if name not in ("_tables", "_uploaded")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_tables", "_uploaded", "_identity")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -117,6 +122,7 @@ class Rotary:
         # Every table is kept, since queued work and captured graphs may still read an outgrown one.
         # Sizes double, so the older ones together are smaller than the newest.
         self._uploaded: list[Rope] = []
+        self._identity = object()  # in the keys of plans, which hold a table; an id() could come again
 
     def _check(self, op: str, head_dim: int) -> None:
         if self._dim > head_dim:
@@ -151,6 +157,9 @@ class Rotary:
             self._uploaded.append(rope)
             self._tables[device] = rope
         return rope
+
+
+describe_with(Rotary, lambda rope: (rope._identity, ()))
 
 
 def _for_each_token(op: str, device: Device, positions: Array, leading: Shape) -> Array:

@@ -40,7 +40,7 @@ def with_head_terms(
 
 
 def _float32(array: Array) -> Array:
-    return array.astype(np.float32, order="C")
+    return array.astype(np.float32, order="C", copy=False)
 
 
 def checked_mask(call: Call, mask: Any, shape: tuple[int, int, int, int], wider: bool = False) -> Heads:

@@ -3,9 +3,13 @@
 `HostSequences` builds the table on the host, and raises at a bad value. `DeviceSequences` leaves the same
 work to a kernel, so that the call can be captured in a CUDA graph; a sequence with a bad value then gives
 NaN.
+
+Both have an `extent` that bounds the table, the one for which steps are `planned`, the `positions` that they
+need of a rotary table, and whether the plan is `repeatable`. The kernels run between `begin` and `commit`.
 """
 
-from typing import NamedTuple
+import warnings
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -22,17 +26,21 @@ from octavo.attention.args import (
     Rope,
     Store,
     integers,
+    rounded_keys,
     sequence_table,
 )
 from octavo.attention.cache import KVCache
+from octavo.attention.operands import Inputs, Outputs
 from octavo.attention.pages import CallerPages, PagePool
 from octavo.attention.rows import MAX_TOKENS, per_row
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
-from octavo.core.device import Step, Workspace
+from octavo.core.device import Step
 from octavo.core.dispatch import Call, host_integers
 from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
 from octavo.core.records import Array, heads
+
+MAX_REPEATED_QUERIES = 16  # a longer call hides the cost of its planning, and seldom comes twice
 
 
 class Lengths(NamedTuple):
@@ -59,15 +67,28 @@ class Bounds(NamedTuple):
         )
 
 
-class Sizes(NamedTuple):
-    """The leading axes of a call's arrays. A packed batch is a single row."""
+def checked_sequences(
+    call: Call, inputs: Inputs, lengths: Lengths, bounds: Bounds, cache: KVCache | None, rotates: bool
+) -> "HostSequences | DeviceSequences":
+    """A call's sequences, as whichever of the host and the GPU is to read their lengths."""
+    _check_combination(call.op, lengths, inputs, cache, rotates)
+    kind = DeviceSequences if _stay_on_device(call, lengths, bounds, cache) else HostSequences
+    sequences = kind(call, lengths, bounds, inputs, cache, rotates)
+    only_one = (lengths.q_lengths is None) != (lengths.kv_lengths is None)
+    if cache is None and only_one and inputs.tokens == inputs.given:
+        effect = (
+            "kv_lengths without q_lengths takes every query to be real, and aligns the last with the last key"
+            if lengths.q_lengths is None
+            else "q_lengths without kv_lengths attends to every key, padding included"
+        )
+        warnings.warn(f"{call.op}: {effect}; for right-padded self-attention, pass both", stacklevel=3)
+        sequences.repeatable = False
+    return sequences
 
-    batch: int
-    tokens: int  # of q
-    given: int  # tokens of k and v; 0 without them
 
-
-def check_combination(op: str, lengths: Lengths, sizes: Sizes, cache: KVCache | None, rotates: bool) -> None:
+def _check_combination(
+    op: str, lengths: Lengths, inputs: Inputs, cache: KVCache | None, rotates: bool
+) -> None:
     """Refuse arguments that have no meaning together."""
     if lengths.cu_seqlens is not None and not (lengths.q_lengths is lengths.kv_lengths is None):
         raise ValueError(f"{op}: q_lengths and kv_lengths are for padded batches, and cu_seqlens for packed")
@@ -79,9 +100,10 @@ def check_combination(op: str, lengths: Lengths, sizes: Sizes, cache: KVCache | 
         return
     if lengths.kv_lengths is not None:
         raise ValueError(f"{op}: kv_lengths is for calls without a cache; truncate the cache instead")
-    if sizes.given not in (0, sizes.tokens) and (lengths.q_lengths is not None or rotates):
+    if inputs.given not in (0, inputs.tokens) and (lengths.q_lengths is not None or rotates):
         raise ValueError(
-            f"{op}: q_lengths and rope need as many new keys as queries; got {sizes.given} and {sizes.tokens}"
+            f"{op}: q_lengths and rope need as many new keys as queries; "
+            f"got {inputs.given} and {inputs.tokens}"
         )
     if lengths.cache_lengths is not None and isinstance(cache._pages, PagePool):
         raise ValueError(
@@ -90,7 +112,7 @@ def check_combination(op: str, lengths: Lengths, sizes: Sizes, cache: KVCache | 
         )
 
 
-def stay_on_device(call: Call, lengths: Lengths, bounds: Bounds, cache: KVCache | None) -> bool:
+def _stay_on_device(call: Call, lengths: Lengths, bounds: Bounds, cache: KVCache | None) -> bool:
     """Whether the GPU is to read the lengths. It must hold them all, and the caller must have asked."""
     given = [value for value in lengths if value is not None]
     if cache is None:
@@ -114,33 +136,39 @@ class HostSequences:
     bounded = False  # `positions`, the rows that it needs of a rotary table, is exact
 
     def __init__(
-        self, call: Call, lengths: Lengths, bounds: Bounds, sizes: Sizes, cache: KVCache | None, rotates: bool
+        self,
+        call: Call,
+        lengths: Lengths,
+        bounds: Bounds,
+        inputs: Inputs,
+        cache: KVCache | None,
+        rotates: bool,
     ) -> None:
         op = call.op
         call.device.refuse_capture(
             op, "its lengths are read on the host; pass cache_lengths or a bound, and every length on the GPU"
         )
         if lengths.cu_seqlens is None:
-            starts = np.zeros(sizes.batch, np.int64)
-            queries = _lengths_or_all(op, "q_lengths", lengths.q_lengths, sizes.batch, sizes.tokens)
+            starts = np.zeros(inputs.batch, np.int64)
+            queries = _lengths_or_all(op, "q_lengths", lengths.q_lengths, inputs.batch, inputs.tokens)
         else:
-            offsets = _host_offsets(op, lengths.cu_seqlens, sizes.tokens, bounds.queries is not None)
+            offsets = _host_offsets(op, lengths.cu_seqlens, inputs.tokens, bounds.queries is not None)
             starts = offsets[:-1]
             queries = np.diff(offsets)
         batch = len(queries)
 
         if cache is not None:
-            self.rows = cache._select(op, lengths.rows, batch, distinct=sizes.given > 0)
+            self.rows = cache._select(op, lengths.rows, batch, distinct=inputs.given > 0)
             if lengths.cache_lengths is None:
                 self.past = cache._lengths[self.rows]
             else:
                 self.past = per_row(op, "cache_lengths", lengths.cache_lengths, batch, cache.capacity)
-            self.new = queries if sizes.given == sizes.tokens else np.full(batch, sizes.given)
+            self.new = queries if inputs.given == inputs.tokens else np.full(batch, inputs.given)
             self.table = sequence_table(self.rows, queries, self.past + self.new, self.new, self.past)
         else:
             if lengths.cu_seqlens is None:
                 rows = np.arange(batch)
-                keys = _lengths_or_all(op, "kv_lengths", lengths.kv_lengths, batch, sizes.given)
+                keys = _lengths_or_all(op, "kv_lengths", lengths.kv_lengths, batch, inputs.given)
             else:
                 rows = starts  # see `Store.packed`
                 keys = queries
@@ -150,7 +178,17 @@ class HostSequences:
         self.table[:, START] = starts
 
         self.extent = Extent.of(self.table)
-        self.has_padding = int(queries.sum()) < sizes.batch * sizes.tokens
+        self._has_padding = int(queries.sum()) < inputs.batch * inputs.tokens
+        self._cache = cache
+        self._advances = lengths.cache_lengths is None
+        self.planned = self.extent
+        self.repeatable = 0 < self.extent.queries <= MAX_REPEATED_QUERIES and not self._has_padding
+        if cache is not None and self.repeatable:
+            keys_allowed = _within(cache.capacity, bounds.keys)
+            self.planned = self.extent._replace(keys=min(rounded_keys(self.extent.keys), keys_allowed))
+            # A replay reads `cache_lengths` anew only from an array like this.
+            given = lengths.cache_lengths
+            self.repeatable = given is None or is_plain_vector(given)
         first = self.table[:, Q_POSITION]  # negative where more queries than keys align with the last key
         self.positions = int(np.maximum(first + queries, 1 - first).max(initial=0))
         for name, bound, longest in (
@@ -159,6 +197,25 @@ class HostSequences:
         ):
             if bound is not None and longest > bound:
                 raise ValueError(f"{op}: {name} is {bound}, but a sequence has {longest} tokens")
+
+    def begin(
+        self, call: Call, outputs: Outputs, store: Store, rope: Rope
+    ) -> tuple[list[Step], Array, Store]:
+        """Make room in the cache. Returns no steps, the table on the device, and `store` as it is."""
+        if self._cache is not None:
+            self._cache._make_room(call.op, self.rows, self.new, self.past)
+        if self._has_padding:
+            outputs.clear()
+        return [], call.device.upload(self.table), store
+
+    def commit(self) -> None:
+        """Advance the cache's lengths, unless the caller keeps them."""
+        if self._cache is not None and self._advances:
+            self._cache._commit(self.rows, self.past + self.new)
+
+
+def is_plain_vector(value: object) -> TypeGuard[np.ndarray]:
+    return type(value) is np.ndarray and value.dtype.kind == "i" and value.ndim == 1
 
 
 def _lengths_or_all(op: str, name: str, lengths: IntegersLike | None, batch: int, tokens: int) -> np.ndarray:
@@ -181,10 +238,16 @@ class DeviceSequences:
     """Lengths that only the GPU reads. The host checks their shapes and dtypes, and plans by bounds."""
 
     def __init__(
-        self, call: Call, lengths: Lengths, bounds: Bounds, sizes: Sizes, cache: KVCache | None, rotates: bool
+        self,
+        call: Call,
+        lengths: Lengths,
+        bounds: Bounds,
+        inputs: Inputs,
+        cache: KVCache | None,
+        rotates: bool,
     ) -> None:
         op = call.op
-        self._sizes = sizes
+        self._inputs = inputs
         self._cache = cache
         self._may_end_early = bounds.queries is not None
         self.arrays = {
@@ -194,9 +257,9 @@ class DeviceSequences:
         }
         self.bounded = bool(self.arrays)  # whether `positions` is only a bound
         packed = lengths.cu_seqlens is not None
-        batch = _count_sequences(op, self.arrays["cu_seqlens"]) if packed else sizes.batch
-        if packed and batch == 0 and sizes.tokens:
-            raise ValueError(f"{op}: cu_seqlens names no sequence, but there are {sizes.tokens} tokens")
+        batch = _count_sequences(op, self.arrays["cu_seqlens"]) if packed else inputs.batch
+        if packed and batch == 0 and inputs.tokens:
+            raise ValueError(f"{op}: cu_seqlens names no sequence, but there are {inputs.tokens} tokens")
         for name, array in self.arrays.items():
             if name != "cu_seqlens" and array.shape not in ((), (batch,)):
                 raise ValueError(f"{op}: {name} must have shape ({batch},); got {array.shape}")
@@ -205,26 +268,30 @@ class DeviceSequences:
         if cache is not None and isinstance(cache._pages, CallerPages):
             self.arrays["block_table"] = cache._pages.on_device(call)
 
-        queries = _within(sizes.tokens, bounds.queries)
+        queries = _within(inputs.tokens, bounds.queries)
         if cache is None:
-            keys = _within(queries if packed else sizes.given, bounds.keys)
+            keys = _within(queries if packed else inputs.given, bounds.keys)
             new = keys if rotates else 0
             self.positions = max(keys, 1 + queries - (0 if self.bounded else keys))
         else:
             keys = _within(min(cache.capacity, MAX_TOKENS), bounds.keys)
-            new = queries if sizes.given == sizes.tokens else sizes.given
-            self.positions = keys if sizes.given else keys + queries
+            new = queries if inputs.given == inputs.tokens else inputs.given
+            self.positions = keys if inputs.given else keys + queries
         self.extent = Extent(batch, queries, new, keys)
+        self.planned = self.extent
+        self.repeatable = True
         # A size that no array on the GPU can change is checked at once.
-        if not packed and lengths.q_lengths is None and queries < sizes.tokens:
-            raise ValueError(f"{op}: max_q_length is {queries}, but a sequence has {sizes.tokens} tokens")
-        if not packed and cache is None and lengths.kv_lengths is None and keys < sizes.given:
-            raise ValueError(f"{op}: max_kv_length is {keys}, but a sequence has {sizes.given} tokens")
+        if not packed and lengths.q_lengths is None and queries < inputs.tokens:
+            raise ValueError(f"{op}: max_q_length is {queries}, but a sequence has {inputs.tokens} tokens")
+        if not packed and cache is None and lengths.kv_lengths is None and keys < inputs.given:
+            raise ValueError(f"{op}: max_kv_length is {keys}, but a sequence has {inputs.given} tokens")
 
-    def describe(
-        self, workspace: Workspace, out: Array, lse: Array | None, store: Store, rope: Rope
+    def begin(
+        self, call: Call, outputs: Outputs, store: Store, rope: Rope
     ) -> tuple[list[Step], Array, Store]:
         """The steps that build the sequence table, that table, and the store through which to follow it."""
+        workspace = call.workspace
+        out, lse = outputs.by_row()
         extent = self.extent
         table = workspace.array("sequence table", (extent.batch, FIELDS), np.int32)
         pages = NO_PAGE_CHECK
@@ -249,8 +316,8 @@ class DeviceSequences:
             n_heads=out.shape[2],
             head_dim=out.shape[3],
             batch=extent.batch,
-            tokens=self._sizes.tokens,
-            given=self._sizes.given,
+            tokens=self._inputs.tokens,
+            given=self._inputs.given,
             cache_rows=0 if self._cache is None else len(self._cache._lengths),
             max_queries=extent.queries,
             max_keys=extent.keys,
@@ -258,7 +325,10 @@ class DeviceSequences:
             rotates=rope.dim > 0,
             may_end_early=self._may_end_early,
         )
-        return workspace.device.kernels("attention").describe(args), table, store
+        return call.device.kernels("attention").describe(args), table, store
+
+    def commit(self) -> None:
+        """The lengths are the caller's to advance."""
 
 
 def _within(size: int, bound: int | None) -> int:
