@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-WORKERS ?= auto
-PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
+WORKERS ?= logical
+# Each worker starts on its own part of the suite, so they seldom wait for the same kernel to be compiled.
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 PROMPT ?= Explain in a short paragraph why the sky is blue.
 
 .PHONY: demo test guarded lint bench

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import octavo as ov
+from tests import CORES_A_WORKER
 from tests.backends import CpuBackend, CudaBackend, finish_test
 
 settings.register_profile(
@@ -16,6 +17,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+ov.set_num_threads(max(min(CORES_A_WORKER, ov.get_num_threads()), 2))  # with one, the pool would go untested
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], scope="session")

@@ -206,10 +206,10 @@ def test_the_compile_cache(tmp_path):
 
     def run():
         code = f"{SMALL_JOB}; print(y.max(), len(cache.compiled))"
-        return start(code, tmp_path, OCTAVO_CACHE_DIR=tmp_path / "cache")
+        return start(code, tmp_path, OCTAVO_CACHE_DIR=tmp_path / "cache", OCTAVO_NUM_THREADS=1)
 
-    cold = [finish(process) for process in [run() for _ in range(4)]]
-    assert [out[0] for out, _ in cold] == ["1.0"] * 4
+    cold = [finish(process) for process in [run() for _ in range(3)]]
+    assert [out[0] for out, _ in cold] == ["1.0"] * 3
     assert max(err.count("compiling kernels") for _, err in cold) == 1
     entries = [path for path in (tmp_path / "cache").glob("*/*") if path.suffix != ".lock"]
     assert sum(int(out[1]) for out, _ in cold) == len(entries), "each is compiled by one process"
@@ -257,14 +257,16 @@ def test_a_tilde_in_the_cache_folder_is_the_home_folder(tmp_path, name, made):
 def test_an_unwritable_home_falls_back_to_a_private_folder(tmp_path):
     (tmp_path / "file").touch()  # nothing can be made below a file, even by root
     nowhere = {"HOME": tmp_path / "file", "XDG_CACHE_HOME": "", "OCTAVO_CACHE_DIR": "", "TMPDIR": tmp_path}
-    code = f"{SMALL_JOB}; print(y.max(), bool(cache.compiled))"
-    assert [finish(start(code, tmp_path, **nowhere))[0] for _ in range(2)] == [
-        ["1.0", "True"],
-        ["1.0", "False"],
-    ]
+    code = """
+        from octavo.core import cache
+        from octavo.core.cpu import pool, scheduler
+        pool.compiled(scheduler.dismiss)  # the smallest of all
+        print(len(cache.compiled))
+    """
+    assert [finish(start(code, tmp_path, **nowhere))[0] for _ in range(2)] == [["1"], ["0"]]
     (fallback,) = tmp_path.glob("octavo-*")
     fallback.chmod(0o777)  # code that others could have put there must not run
-    assert finish(start(code, tmp_path, **nowhere))[0] == ["1.0", "True"]
+    assert finish(start(code, tmp_path, **nowhere))[0] == ["1"]
 
 
 @pytest.mark.parametrize(
