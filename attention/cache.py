@@ -1,6 +1,6 @@
 """`KVCache`: one layer's keys and values."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from octavo.attention.args import MAX_HEAD_DIM
 from octavo.attention.loans import Loan
-from octavo.attention.pages import CallerPages
+from octavo.attention.pages import CallerPages, CopyPage
 from octavo.attention.rows import CacheRows, key_value_pair, per_row
 from octavo.attention.storage import Storage
 from octavo.core import checks
@@ -111,6 +111,24 @@ class KVCache(CacheRows):
         layouts = [(a.shape, a.strides, a.dtype, self._home.address(a) % ALIGNMENT) for a in arrays]
         kind = (self._home.name, type(self._pages), bool(self._loans), len(self._lengths), self._capacity)
         return repr((kind, layouts)), arrays  # a string remembers its hash
+
+    def _prepare_pages(
+        self,
+        op: str,
+        rows: np.ndarray,
+        past: np.ndarray,
+        counts: np.ndarray,
+        copy_page: CopyPage,
+        write: Callable[[Array, np.ndarray], None],
+    ) -> None:
+        """The paging of `_make_room`, for a replay, which has its own ways to reach the device."""
+        pages = self._pages
+        assert pages is not None
+        pages.begin(self._lengths)
+        pages.prepare(op, rows, past, counts, copy_page)
+        if self._table_version != pages.version:
+            write(self._table, pages.table)
+            self._table_version = pages.version
 
     def _check_memory(self, op: str, writing: bool) -> None:
         for loan in self._loans:

@@ -50,31 +50,18 @@ class PagePool:
         """Finish a change, once the rows' lengths have taken it in."""
         self._changing = False
 
-    def has_room(self, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> bool:
-        """Whether each row's new tokens fit in its last page, which is its own, so nothing need change."""
-        for row, length, count in zip(rows.tolist(), lengths.tolist(), counts.tolist(), strict=True):
-            index, slots = divmod(length, self.page_size)
-            fits = 0 < slots <= self.page_size - count
-            if count and not (fits and self._users[self.table.item(row, index)] == 1):
-                return False
-        return not self._changing
-
     def prepare(
         self, op: str, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray, copy_page: CopyPage
     ) -> None:
         """Give each row room of its own for `counts` more tokens, or raise and change nothing."""
-        shared = []  # (row, index, slots) of each half-full page that a row must copy before it writes
+        size = self.page_size
+        held = self._held
         fresh = []  # a row, once for each page that it lacks
-        leaving: dict[int, int] = {}  # for a shared page, how many of its users are about to copy it
-        for row, length, count in zip(rows.tolist(), lengths.tolist(), counts.tolist(), strict=True):
-            index, slots = divmod(length, self.page_size)
-            if count and slots:
-                page = self.table.item(row, index)
-                if self._users[page] - leaving.get(page, 0) > 1:
-                    leaving[page] = leaving.get(page, 0) + 1
-                    shared.append((row, index, slots))
-            fresh += [row] * (ceil_div(length + count, self.page_size) - self._held[row])
-        if len(shared) + len(fresh) > self.free:
+        for row, length in zip(rows.tolist(), (lengths + counts).tolist(), strict=True):
+            if length > held[row] * size:
+                fresh += [row] * (ceil_div(length, size) - held[row])
+        shared = self._pages_to_copy(rows, lengths, counts)
+        if len(shared) + len(fresh) > len(self._free):
             raise ValueError(
                 f"{op}: the page pool is exhausted: this needs {len(shared) + len(fresh)} more pages "
                 f"and {self.free} of {self.n_pages} are free"
@@ -87,6 +74,23 @@ class PagePool:
         for row in fresh:
             self._take(row, self._held[row])
             self._held[row] += 1
+
+    def _pages_to_copy(
+        self, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray
+    ) -> list[tuple[int, int, int]]:
+        """(row, index in its table, slots in use) for each shared page that a row is about to write."""
+        if sum(self._held) + len(self._free) == self.n_pages:  # no page has two users
+            return []
+        shared = []
+        leaving: dict[int, int] = {}  # for a page, how many of its users are about to copy it
+        for row, length, count in zip(rows.tolist(), lengths.tolist(), counts.tolist(), strict=True):
+            index, slots = divmod(length, self.page_size)
+            if count and slots:
+                page = self.table.item(row, index)
+                if self._users[page] - leaving.get(page, 0) > 1:
+                    leaving[page] = leaving.get(page, 0) + 1
+                    shared.append((row, index, slots))
+        return shared
 
     def _take(self, row: int, index: int) -> None:
         page = self._free.pop()

@@ -11,7 +11,7 @@ import numpy as np
 
 from octavo.attention.args import K_POSITION, KEYS, Q_POSITION, Rope, rounded_keys
 from octavo.attention.cache import KVCache
-from octavo.attention.pages import CallerPages, PagePool
+from octavo.attention.pages import CallerPages
 from octavo.attention.sequences import HostSequences, is_plain_vector
 from octavo.core.dispatch import Call
 from octavo.core.records import Array, ArrayLike
@@ -66,12 +66,13 @@ class Advance:
         self._keys, self._q_positions, self._k_positions = (
             self._host[:, field] for field in (KEYS, Q_POSITION, K_POSITION)
         )
-        # A call takes the plan that it would have made itself, so its bits do not depend on earlier ones.
-        self._rounded_keys = rounded_keys(extent.keys)
+        # A call takes only the plan that it would make itself, so its bits do not depend on earlier calls.
+        rounded = rounded_keys(extent.keys)
+        self._least_keys = rounded // 2 + 1 if rounded_keys(rounded // 2) < rounded else 0
         self._most_keys = sequences.planned.keys
-        self._last_position = (
-            cache.capacity if rope.table is None else len(rope.table) - max(extent.queries, 1)
-        )
+        if rope.table is not None:
+            last_position = len(rope.table) - extent.queries
+            self._most_keys = min(self._most_keys, last_position + int(self._new.min()))
 
     def run(
         self, op: str, repeat: Repeat, q: ArrayLike, cache: KVCache, given: np.ndarray | None
@@ -79,16 +80,12 @@ class Advance:
         """The results, or None if these lengths need another plan or an error. `given` is `cache_lengths`."""
         past = cache._lengths[self._rows] if given is None else given
         keys = past + self._new
-        positions = past.tolist()
-        longest = max(keys.tolist())
-        if min(positions) < 0 or max(positions) > self._last_position:
+        if not self._least_keys <= max(keys.tolist()) <= self._most_keys:
             return None
-        if longest > self._most_keys or rounded_keys(longest) != self._rounded_keys:
+        if given is not None and not 0 <= min(given.tolist()) <= max(given.tolist()) <= self._most_keys:
             return None
-        if not self._has_pages(cache, past):
-            with Call(op) as call:
-                call.array("q", q)  # whose stream the copies of pages and of the page table must take
-                cache._make_room(op, self._rows, self._new, past)
+        if cache._pages is not None:
+            self._take_pages(op, repeat, q, cache, past)
         self._keys[...] = keys
         self._q_positions[...] = past
         self._k_positions[...] = past
@@ -98,11 +95,13 @@ class Advance:
             cache._commit(self._rows, keys)
         return results
 
-    def _has_pages(self, cache: KVCache, past: np.ndarray) -> bool:
-        pages = cache._pages
-        if isinstance(pages, PagePool):
-            return cache._table_version == pages.version and pages.has_room(self._rows, past, self._new)
-        return pages is None  # a caller's table is read and checked by every call
+    def _take_pages(self, op: str, repeat: Repeat, q: ArrayLike, cache: KVCache, past: np.ndarray) -> None:
+        def copy_page(source: int, target: int, slots: int) -> None:
+            with Call(op) as call:
+                call.array("q", q)  # which gives the copy its stream
+                cache._copy_page(source, target, slots)
+
+        cache._prepare_pages(op, self._rows, past, self._new, copy_page, repeat.write)
 
 
 class Notes(NamedTuple):

@@ -104,6 +104,7 @@ class CacheRows:
 
     @property
     def device(self) -> str:
+        """Where the keys and values are: "cpu" or "cuda:N"."""
         return self._home.name
 
     @property
@@ -173,6 +174,7 @@ class CacheRows:
     def _copy_page(self, source: int, target: int, slots: int) -> None:
         with self._home.current():
             for layer in self._layers:
+                self._home.uses(layer.arrays)
                 layer.copy_page(source, target, slots)
 
     def _store(self, layer: int) -> Store:
