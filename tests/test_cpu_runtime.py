@@ -364,10 +364,9 @@ def test_a_kernel_that_can_raise_is_refused():
         native("test_raising", steps_by)
 
 
-@pytest.mark.parametrize("moved", [{"data_field": memory.DATA_FIELD + 8}, {"first_item": 16}])
-def test_another_object_layout_is_refused(moved):
+def test_another_object_layout_is_refused():
     with pytest.raises(ImportError, match="object layout of NumPy"):
-        memory.check_object_layout(**moved)
+        memory.check_object_layout(data_field=memory.DATA_FIELD + 8)
 
 
 @pytest.mark.parametrize(

@@ -30,14 +30,13 @@ def address(array: np.ndarray) -> int:
     return _read_pointer(id(array) + DATA_FIELD).value
 
 
-def check_object_layout(data_field: int = DATA_FIELD, first_item: int = tuple.__basicsize__) -> None:
-    """Raise unless an array's data pointer and a tuple's items are where `address` and replays read them."""
+def check_object_layout(data_field: int = DATA_FIELD) -> None:
+    """Raise unless an array's data pointer is where `address` reads it."""
     arrays = (np.zeros(4), np.zeros(4)[1:])
     if not (
         sys.implementation.name == "cpython"  # elsewhere `id` is no address
         and ctypes.sizeof(ctypes.c_void_p) == 8
         and all(_read_pointer(id(a) + data_field).value == a.ctypes.data for a in arrays)
-        and all(_read_pointer(id(arrays) + first_item + 8 * i).value == id(a) for i, a in enumerate(arrays))
     ):
         raise ImportError(
             "Octavo needs the object layout of NumPy 2 on a 64-bit CPython, which NumPy "

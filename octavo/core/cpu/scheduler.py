@@ -27,8 +27,7 @@ LINE = 8  # words in a cache line: a step, or a thread's seat, has one to itself
 
 # A step.
 KERNEL, ARGS, TASKS, LEAST, MOST, STREAM, TASK_BYTES, DONE = range(8)
-# The line after the last step has a null KERNEL. A patch is (address of a pointer, offset of a tuple's item).
-PATCHES, N_PATCHES, DATA_FIELD = range(1, 4)
+# The line after the last step has a null KERNEL.
 # The board that a pool shares: two lines, the guesses, then a seat for each thread, the caller's first.
 TABLE, EPOCH, STOP, WORKERS, ACQUIRE, RELEASE, YIELD, GUESS = range(8)
 INSIDE = LINE  # workers that may be reading a table
@@ -136,15 +135,11 @@ def _wake(board: Pointer) -> None:
 
 
 @inline
-def _rewind(step: Pointer, arrays: int) -> None:
-    """Mark every step as not begun, and point the patched arguments at the data of a tuple's arrays."""
+def _rewind(step: Pointer) -> None:
+    """Mark every step as not begun."""
     while step[KERNEL]:
         step[DONE] = 0
         step = step + LINE
-    for i in range(step[N_PATCHES]):
-        patch = cast(step[PATCHES], int64) + 2 * i
-        array = cast(arrays + patch[1], int64)[0]
-        cast(patch[0], int64)[0] = cast(array + step[DATA_FIELD], int64)[0]
 
 
 @inline
@@ -160,11 +155,11 @@ def _learn(board: Pointer, step: Pointer) -> None:
         board[GUESS] = (step[STREAM] * 0x1E3779B97F4A7C15 >> 48) % (1 << GUESS_BITS) * LINE
 
 
-def lead(board_address: int, table: int, scratch: int, arrays: int) -> None:
+def lead(board_address: int, table: int, scratch: int) -> None:
     """Run a table, alone if the board is null or taken. Returns once no worker can still be reading it."""
     board = cast(board_address, int64)
     step = cast(table, int64)
-    _rewind(step, arrays)
+    _rewind(step)
     if not board_address or atomic_swap(board + TAKEN, 1):
         while step[KERNEL]:
             if step[TASKS]:

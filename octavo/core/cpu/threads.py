@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.core.cpu import scheduler
-from octavo.core.cpu.memory import DATA_FIELD, address, aligned_zeros
+from octavo.core.cpu.memory import address, aligned_zeros
 from octavo.core.cpu.pool import SCRATCH_BYTES, compiled, current_pool
 from octavo.core.cpu.scheduler import STREAM
 from octavo.core.device import Slot
@@ -75,32 +75,6 @@ class StepTable:
             slots.append(Slot(words, index * _ROW.size // 8 + STREAM, step.stream))
         return [slot for slot in slots if slot.array is not None]
 
-    def run(self, *arrays: Any) -> None:
-        """Only a Replay takes arrays."""
+    def run(self) -> None:
         pool = current_pool() if self._parallel else None
-        self._lead(pool.board if pool else 0, self._table, _caller.scratch, id(arrays))
-
-
-class Replay(StepTable):
-    """Steps that can run again on other arrays of the same shapes, strides and dtypes.
-
-    Building steps takes ten times as long as a small product. `arrays` are those to be replaced, each a
-    different object or None; a replay does not keep them alive. The compiled code reads the new addresses
-    from the tuple of `run`'s arguments, by the C layouts of a tuple and an array.
-    """
-
-    def __init__(self, steps: Sequence[Step], arrays: Sequence[np.ndarray | None]) -> None:
-        super().__init__(steps)
-        items = {id(a): tuple.__basicsize__ + 8 * index for index, a in enumerate(arrays) if a is not None}
-        patches = []
-        self._alive = []
-        for index, (step, arguments) in enumerate(zip(steps, self._arguments, strict=True)):
-            places = [(arguments + 8 * slot, array) for slot, array in pointers(step.args)]
-            for place, array in [*places, (self._table + _ROW.size * index + 8 * STREAM, step.stream)]:
-                if id(array) in items:
-                    patches.append((place, items[id(array)]))
-                else:
-                    self._alive.append(array)
-        self._patches = np.array(patches, np.int64)
-        closing = self._table - self._base + _ROW.size * len(steps)
-        _ROW.pack_into(self._memory, closing, 0, address(self._patches), len(patches), DATA_FIELD, 0, 0, 0)
+        self._lead(pool.board if pool else 0, self._table, _caller.scratch)
