@@ -6,13 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from itertools import permutations, product
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import octavo as ov
+from octavo.core.device import device_named
 from octavo.parallel import ProcessMesh, TensorAttr, reshard
+from octavo.parallel.group import world
 from octavo.parallel.job import job
 from tests.compare import BF16, assert_same_bits, assert_within
 from tests.models import mean_kl, some_ids
@@ -250,6 +254,37 @@ def match_on_cuda(folder):
     for degree in ("tensor_parallel", "pipeline_parallel"):
         model = ov.load_model(folder, group_size=32, device="cuda", **{degree: 2}, **EXACT)
         assert_within(model.logits(some_ids(5)), want, 1e-4)
+
+
+def use_nccl(folder):
+    """Each rank has an emulated GPU of its own, and NCCL's transfers are work on its stream."""
+    os.environ["OCTAVO_TEST_CUDA"] = "emulator"
+    from tests.backends import CudaBackend
+    from tests.emulator import nccl, streams
+
+    CudaBackend()
+    nccl.install(job().mpi)
+    want = ov.load_model(folder, group_size=32, **EXACT).logits(some_ids(5))
+    for degree in ("tensor_parallel", "pipeline_parallel"):
+        nccl.transfers.clear()
+        model = ov.load_model(folder, group_size=32, device="cuda", **{degree: 2}, **EXACT)
+        assert_within(model.logits(some_ids(5)), want, 1e-4)
+        assert nccl.transfers
+    gpu = device_named("test", "cuda")
+    worker = threading.Thread(target=gpu.synchronize)  # a new thread's current GPU is the first
+    worker.start()
+    worker.join()
+    assert job().rank in streams.contexts
+    if job().rank == 1:
+        return
+    streams.PATIENCE = float("inf")
+    array = gpu.zeros((4,), np.float32)
+    world().sum_in_place(gpu, array)
+    with pytest.raises(RuntimeError, match="rank 1 exited while rank 0 was waiting"):
+        gpu.download(array)
+    assert not gpu.download(array).any()  # the stream is free again
+    with pytest.raises(RuntimeError, match="rank 1 exited"):
+        world().sum_in_place(gpu, array)
 
 
 def fail_on_rank_1(folder, tensor, pipeline, how):

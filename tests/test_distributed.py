@@ -88,6 +88,11 @@ def test_gpu_ranks_match_the_cpu():
     succeed(2, ranks.match_on_cuda, tiny())
 
 
+@pytest.mark.cuda
+def test_nccl_ranks_keep_to_their_gpus_and_notice_one_that_exits():
+    succeed(2, ranks.use_nccl, tiny())
+
+
 def test_a_rank_reads_only_its_own_slices(uneven, saved):
     succeed(4, ranks.read_only_own_slices, uneven, 2, 2)
     succeed(3, ranks.read_only_own_slices, saved, 3, 1)

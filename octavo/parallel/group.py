@@ -7,9 +7,9 @@ then depend on its batch. On GPUs of their own, ranks use NCCL for the transfers
 
 import json
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from octavo.core.device import Device
 from octavo.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from octavo.core.records import Array
 from octavo.parallel.job import job
+
+if TYPE_CHECKING:
+    from octavo.core.cuda.device import Cuda
+    from octavo.core.cuda.nccl import Ring
 
 T = TypeVar("T")
 
@@ -32,6 +36,7 @@ _COMBINE: dict[str, Any] = {
 
 
 def combine(parts: Sequence[np.ndarray], kind: str) -> np.ndarray:
+    """Reduce arrays of one shape and dtype, in order. 16-bit floats are accumulated in float32."""
     dtype = parts[0].dtype
     wide = FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
     total = reduce(_COMBINE[kind], (part.astype(wide, copy=False) for part in parts))
@@ -43,18 +48,22 @@ def _raw(array: np.ndarray) -> np.ndarray:
 
 
 class Group:
+    """Some ranks, of which this one is member `index`. Every member makes each call, in the same order."""
+
     def __init__(self, ranks: tuple[int, ...]) -> None:
-        self._job, self.ranks = job(), ranks
+        self._job = job()
+        self.ranks = ranks
         world = self._job.world
         if max(ranks) >= self._job.size:
             raise ValueError(
                 f"rank {max(ranks)} is not in this job of {self._job.size}; "
                 f"start it with mpiexec -n {max(ranks) + 1}"
             )
-        self.index, self.size = ranks.index(self._job.rank), len(ranks)
+        self.index = ranks.index(self._job.rank)
+        self.size = len(ranks)
         whole = ranks == tuple(range(self._job.size))
         self._comm = world if whole else world.Create_group(world.Get_group().Incl(list(ranks)))
-        self._rings: dict[Device, Any] = {}
+        self._rings: dict[Device, Ring | None] = {}
 
     def _wait(self, request: Any) -> None:
         self._job.wait(request, self.ranks)
@@ -62,7 +71,8 @@ class Group:
     def _unpack(self, shapes: Sequence[tuple[int, ...]], dtype: Any) -> tuple[list[Any], list[np.ndarray]]:
         """An MPI receive buffer for arrays of `shapes`, and views of them."""
         sizes = [int(np.prod(shape)) * dtype.itemsize for shape in shapes]
-        starts, raw = [0, *accumulate(sizes)], np.empty(sum(sizes), np.uint8)
+        starts = [0, *accumulate(sizes)]
+        raw = np.empty(sum(sizes), np.uint8)
         views = [
             raw[at : at + size].view(dtype).reshape(shape)
             for at, size, shape in zip(starts, sizes, shapes, strict=False)
@@ -80,6 +90,7 @@ class Group:
     def all_to_all(
         self, outgoing: Sequence[np.ndarray], shapes: Sequence[tuple[int, ...]]
     ) -> list[np.ndarray]:
+        """Send `outgoing[i]` to member i, and return what each sent here, which has `shapes[i]`."""
         sent, slots = self._unpack([part.shape for part in outgoing], outgoing[0].dtype)
         for slot, part in zip(slots, outgoing, strict=True):
             slot[...] = part
@@ -125,11 +136,12 @@ class Group:
             return
         from octavo.core.cuda import nccl
 
-        offers = self.exchange([self._job.mpi.Get_processor_name(), *nccl.offer(device, self.index == 0)])
-        usable = (
-            all(bus for _, bus, _ in offers) and len({(host, bus) for host, bus, _ in offers}) == self.size
-        )
-        self._rings[device] = nccl.Ring(device, self.size, offers[0][2], self.index) if usable else None
+        gpu = cast("Cuda", device)
+        offers = self.exchange([self._job.mpi.Get_processor_name(), *nccl.offer(gpu, self.index == 0)])
+        gpus = {(host, bus) for host, bus, _ in offers if bus}
+        poll = partial(self._job.poll, ranks=self.ranks)
+        usable = len(gpus) == self.size
+        self._rings[device] = nccl.Ring(gpu, self.size, offers[0][2], self.index, poll) if usable else None
 
     def sum_in_place(self, device: Device, array: Array) -> None:
         """`array` is contiguous float32."""
@@ -145,6 +157,7 @@ class Group:
             device.write(array, host)
 
     def send(self, device: Device, array: Array, member: int) -> None:
+        """A contiguous float32 array, which `member` must `receive`."""
         if ring := self._rings.get(device):
             ring.send(array, member)
         else:
@@ -168,4 +181,5 @@ def group(ranks: tuple[int, ...]) -> Group:
 
 
 def world() -> Group:
+    """The group of all the job's ranks."""
     return group(tuple(range(job().size)))

@@ -8,18 +8,21 @@ import atexit
 import os
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 SPINS = 100  # polls before a waiting rank starts to offer its core, as it must when ranks outnumber cores
-NAP_AFTER, NAP = 0.25, 2e-4  # seconds
+NAP_AFTER = 0.25  # seconds of waiting, after which it sleeps between polls
+NAP = 2e-4
 GRACE = 2.0  # seconds for the last messages of a rank that has left to arrive
 
 
 class Job:
+    """All the ranks that `mpiexec` started. `local_rank` counts only those on this host."""
+
     def __init__(self) -> None:
         try:
             from mpi4py import MPI
@@ -29,7 +32,8 @@ class Job:
             ) from error
         self.mpi = MPI
         self.world = MPI.COMM_WORLD.Dup()
-        self.rank, self.size = self.world.Get_rank(), self.world.Get_size()
+        self.rank: int = self.world.Get_rank()
+        self.size: int = self.world.Get_size()
         self.local_rank = self.world.Split_type(MPI.COMM_TYPE_SHARED).Get_rank()
         self._farewells = MPI.COMM_WORLD.Dup()
         self._left: set[int] = set()
@@ -39,6 +43,7 @@ class Job:
             atexit.register(self._say_goodbye)
 
     def abort(self, status: int = 1) -> None:
+        """End every rank."""
         sys.stdout.flush()
         sys.stderr.flush()
         time.sleep(0.2)  # lets the launcher forward the cause before it is told to stop
@@ -64,12 +69,17 @@ class Job:
         return self._left
 
     def wait(self, request: Any, ranks: Collection[int]) -> None:
-        """Complete a request that `ranks` take part in."""
+        """Complete an MPI request that `ranks` take part in."""
+        self.poll(request.Test, ranks)
+
+    def poll(self, is_done: Callable[[], bool], ranks: Collection[int]) -> None:
+        """Wait until `is_done()`, or raise if one of `ranks` has exited and it still is not."""
         for _ in range(SPINS):
-            if request.Test():
+            if is_done():
                 return
-        start, deadline = time.monotonic(), None
-        while not request.Test():
+        start = time.monotonic()
+        deadline = None
+        while not is_done():
             if (now := time.monotonic()) - start < NAP_AFTER:
                 os.sched_yield()
                 continue
@@ -82,6 +92,7 @@ class Job:
 
 @cache
 def job() -> Job:
+    """The job, which the first call joins."""
     return Job()
 
 

@@ -46,8 +46,7 @@ class Cuda(Device):
         if self.arch < LEAST_ARCH:
             raise RuntimeError(f"{op}: {self.model} is sm_{self.arch}; Octavo needs sm_{LEAST_ARCH} or later")
         self.keeper = Keeper(self.activated)
-        # Set once kernels depend on other ranks. It polls its argument, and raises if a rank has gone.
-        self.wait_for: Callable[[Callable[[], bool]], None] | None = None
+        self.before_waiting: list[Callable[[], None]] = []  # each waits for work that might never end
         self._functions: dict[Kernel, Any] = {}
         self._for_good = False
 
@@ -122,17 +121,13 @@ class Cuda(Device):
 
     def synchronize(self) -> None:
         with self.current():
-            if self.capturing():
-                return
-            if self.wait_for is None:
+            if not self.capturing():
+                self._wait_for_other_ranks()
                 self.stream().synchronize()
-            else:
-                self._wait(streams.mark(self.stream()))
 
-    def _wait(self, event: Any) -> None:
-        if self.wait_for is not None:
-            self.wait_for(lambda: cupy.cuda.runtime.eventQuery(event.ptr) != _NOT_READY)
-        event.synchronize()
+    def _wait_for_other_ranks(self) -> None:
+        for wait in self.before_waiting:
+            wait()
 
     # Memory.
 
@@ -177,8 +172,7 @@ class Cuda(Device):
     def download(self, array: Array) -> np.ndarray:
         with self.current():
             self.refuse_capture("this call", "it copies to the host")
-            if self.wait_for is not None:
-                self.synchronize()
+            self._wait_for_other_ranks()
             # Left to `get`, this copy would be made in a `with stream`, which changes the current one.
             return (array if array.flags.c_contiguous else array.copy()).get()
 
@@ -196,7 +190,8 @@ class Cuda(Device):
 
         def finish() -> np.ndarray:
             with driver.relaxed_capture():
-                self._wait(copied)
+                self._wait_for_other_ranks()
+                copied.synchronize()
             return pinned.copy()
 
         return finish
@@ -285,9 +280,6 @@ class Cuda(Device):
                 limit = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cupy.cuda.driver.funcSetAttribute(function.ptr, limit, kernel.shared_bytes)
         return self._functions.setdefault(kernel, function)
-
-
-_NOT_READY = 600  # cudaErrorNotReady
 
 
 def _pinned_like(array: Array) -> np.ndarray:

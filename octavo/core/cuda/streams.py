@@ -11,6 +11,7 @@ from octavo.core.device import Stream
 
 LEGACY = 1  # the default stream, which libraries also call 0
 PER_THREAD = 2  # each thread's own default stream
+NOT_READY = 600  # cudaErrorNotReady
 
 
 def key_of(handle: int) -> int:
@@ -31,6 +32,14 @@ def foreign(handle: int) -> Stream:
 def mark(stream: Stream) -> "cupy.cuda.Event":
     """An event after the work queued so far."""
     return stream.record(cupy.cuda.Event(disable_timing=True))
+
+
+def has_ended(event: "cupy.cuda.Event") -> bool:
+    """Whether the work before an event is done. Unlike `event.done`, this raises if that work has failed."""
+    status = cupy.cuda.runtime.eventQuery(event.ptr)
+    if status not in (0, NOT_READY):
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+    return status == 0
 
 
 def order(first: Stream, then: Stream) -> None:
