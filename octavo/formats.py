@@ -13,6 +13,7 @@ from octavo.core.device import Device
 from octavo.core.dispatch import Call
 from octavo.core.dtypes import BFLOAT16, FLOAT64
 from octavo.core.records import Array
+from octavo.quant.stored import home_of
 from octavo.quant.weight import CODE_OF_BITS, QuantizedWeight
 
 __all__ = [
@@ -62,7 +63,7 @@ def to_gguf(qw: QuantizedWeight) -> Any:
     """
     op = "to_gguf"
     n, k = checks.instance(op, "qw", qw, QuantizedWeight).shape
-    home = qw._home
+    home = home_of(qw)
     if k % _GGUF_BLOCK:
         raise ValueError(f"{op}: k must be a multiple of {_GGUF_BLOCK}; got {k}")
     count = k // _GGUF_BLOCK
@@ -117,7 +118,7 @@ def from_matmul_nbits(
 def to_matmul_nbits(qw: QuantizedWeight) -> tuple[Any, Any, dict[str, int]]:
     """`B`, `scales` and the attributes of a MatMulNBits node. The node wants scales in its input's dtype."""
     n, k = checks.instance("to_matmul_nbits", "qw", qw, QuantizedWeight).shape
-    home = qw._home
+    home = home_of(qw)
     block = qw.group_size or _LONGEST_GROUP
     count = ceil_div(k, block)
     with home.current():
@@ -145,7 +146,7 @@ def from_torch_int8(weight: Any, scales: Any, zero_points: Any = None) -> Quanti
 def to_torch_int8(qw: QuantizedWeight) -> tuple[Any, Any]:
     """The (n, k) int8 weight and its (n,) scales, as PyTorch tensors. A row must have one scale."""
     op = "to_torch_int8"
-    home = checks.instance(op, "qw", qw, QuantizedWeight)._home
+    home = home_of(checks.instance(op, "qw", qw, QuantizedWeight))
     with home.current():
         scales = qw.scales()
         seen = home.download(scales)
@@ -201,7 +202,9 @@ def _biased_nibbles(low: Array, high: Array) -> Array:
 def _block_scales(qw: QuantizedWeight, block: int) -> Array:
     """A scale for every `block` columns, which divides the group size."""
     count = ceil_div(qw.shape[1], block)
-    return _repeated(qw._home, qw.scales(), count if qw.group_size is None else qw.group_size // block, count)
+    return _repeated(
+        home_of(qw), qw.scales(), count if qw.group_size is None else qw.group_size // block, count
+    )
 
 
 def _repeated(home: Device, scales: Array, times: int, count: int) -> Array:

@@ -1,7 +1,7 @@
 """PyTorch's linear layers on Octavo's kernels. This imports PyTorch, which `octavo` alone does not."""
 
 from collections.abc import Callable, Collection
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -13,6 +13,8 @@ from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight
 
 __all__ = ["QuantizedLinear", "quantize_linears"]
 
+Module = TypeVar("Module", bound=torch.nn.Module)
+
 
 class QuantizedLinear(torch.nn.Module):
     """`x @ qweight.T + bias` for inference. Activations are read where they are, on PyTorch's stream.
@@ -20,7 +22,9 @@ class QuantizedLinear(torch.nn.Module):
     It follows `to`, and its state dict holds the codes and scales. A change of dtype affects only the bias.
     """
 
-    def __init__(self, qweight: QuantizedWeight, bias: Any = None, *, precision: str = "fast") -> None:
+    def __init__(
+        self, qweight: QuantizedWeight, bias: torch.Tensor | None = None, *, precision: str = "fast"
+    ) -> None:
         super().__init__()
         op = "QuantizedLinear"
         self.qweight = checks.instance(op, "qweight", qweight, QuantizedWeight)
@@ -30,7 +34,8 @@ class QuantizedLinear(torch.nn.Module):
             raise ValueError(f"{op}: bias must have shape {qweight.shape[:1]}; got {tuple(bias.shape)}")
         self.register_buffer("bias", None if bias is None else bias.detach())
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """(..., in_features) to a new (..., out_features), in the dtype of x and on its device."""
         if checks.instance("QuantizedLinear", "x", x, torch.Tensor).requires_grad:
             if torch.is_grad_enabled():
                 raise ValueError(
@@ -40,11 +45,13 @@ class QuantizedLinear(torch.nn.Module):
         return linear(x, self.qweight, self.bias, precision=self.precision)
 
     def get_extra_state(self) -> dict[str, Any]:
+        """The weight for a state dict: (n, k) int8 codes, (n, groups) scales, bits and group size."""
         qw = self.qweight
         codes, scales = _tensor(qw.codes()), _tensor(qw.scales())
         return {"codes": codes, "scales": scales, "bits": qw.bits, "group_size": qw.group_size}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Replace the weight with a saved one of the same shape, on this module's device."""
         qw = QuantizedWeight.from_codes(**state)
         if qw.shape != self.qweight.shape:
             raise ValueError(
@@ -52,12 +59,13 @@ class QuantizedLinear(torch.nn.Module):
             )
         self.qweight = qw.to(self.qweight.device)
 
-    def _apply(self, fn: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Self:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Self:
         """`to`, `cuda` and `cpu` all come here, and reveal their device only by what they do to a tensor."""
         self.qweight = self.qweight.to(str(fn(torch.empty(0, device=self.qweight.device)).device))
         return super()._apply(fn, *args, **kwargs)
 
     def extra_repr(self) -> str:
+        """What `print(module)` shows: the shape and the format."""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, bits={self.qweight.bits}, group_size={self.qweight.group_size}"
@@ -65,13 +73,13 @@ class QuantizedLinear(torch.nn.Module):
 
 
 def quantize_linears(
-    module: Any,
+    module: Module,
     bits: int = 8,
     group_size: int | None = None,
     *,
     skip: Collection[str] = (),
     precision: str = "fast",
-) -> Any:
+) -> Module:
     """Replace each `nn.Linear` inside `module` with a QuantizedLinear, in place, and return `module`.
 
     `skip` names submodules to leave alone, with all that they hold, by their full name or its last parts:

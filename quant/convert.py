@@ -12,7 +12,9 @@ from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
 from octavo.core.records import Array, matrix
 from octavo.quant import layouts
 from octavo.quant.args import NEAREST, SEARCH, TRIALS, QuantizeArgs
-from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, count_groups
+from octavo.quant.kernels import kernels_for
+from octavo.quant.stored import Contents, count_groups, decode_steps, home_of, permuted
+from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight
 
 FLOAT_NAMES = ("float32", "float16", "bfloat16")
 
@@ -34,7 +36,7 @@ def quantize(
         if w.ndim != 2:
             raise ValueError(f"{op}: w must have shape (n, k); got {w.shape}")
         plain = quantize_plain(op, call.device, w, bits, group_size, dtype, SEARCH if bits == 4 else NEAREST)
-        return plain._permuted(call.device.kind)
+        return permuted(plain, call.device.kind)
 
 
 def quantize_plain(
@@ -49,7 +51,7 @@ def quantize_plain(
     args = QuantizeArgs(
         matrix(w), codes, scales, trials, len(TRIALS), n, k, group, groups, bits, CODES[scale_dtype], rule
     )
-    home.run(home.kernels("quant").quantize(args))
+    home.run(kernels_for(home).quantize(args))
     finite = np.isfinite(seen := home.download(scales))
     if not finite.all():
         row, group = np.argwhere(~finite)[0]
@@ -57,7 +59,9 @@ def quantize_plain(
             raise ValueError(f"{op}: weights must be finite in float32; output {row} has NaN or infinity")
         raise ValueError(f"{op}: a scale of output {row} overflows {scale_dtype}; use float32 scales")
     packed = layouts.pack_scales(home, scales)
-    return QuantizedWeight(home, "plain", codes, packed, (n, k), CODE_OF_BITS[bits], group_size, scale_dtype)
+    return QuantizedWeight(
+        Contents(home, "plain", codes, packed, (n, k), CODE_OF_BITS[bits], group_size, scale_dtype)
+    )
 
 
 def permute(qw: QuantizedWeight, layout: str) -> QuantizedWeight:
@@ -65,16 +69,15 @@ def permute(qw: QuantizedWeight, layout: str) -> QuantizedWeight:
     checks.instance("permute", "qw", qw, QuantizedWeight)
     checks.one_of("permute", "layout", layout, layouts.LAYOUTS)
     layouts.check_holds("permute", layout, *qw.shape, qw.bits)
-    with qw._home.current():
-        return qw._permuted(layout)
+    return permuted(qw, layout)
 
 
 def dequantize(qw: QuantizedWeight) -> Array:
     """The (n, k) float32 matrix that `qw` means, on its device."""
-    home = checks.instance("dequantize", "qw", qw, QuantizedWeight)._home
+    home = home_of(checks.instance("dequantize", "qw", qw, QuantizedWeight))
     with home.current():
         out = home.empty(qw.shape, np.float32)
-        home.run(qw._decode(out))
+        home.run(decode_steps(qw, out))
         return out
 
 
@@ -89,7 +92,7 @@ def embedding(ids: IntegersLike, qw: QuantizedWeight) -> Array:
         on_gpu = is_on_gpu(ids)
         if on_gpu or hasattr(ids, "__dlpack_device__"):
             ids = call.array("ids", ids)
-        call.on("qw", qw._home)
+        call.on("qw", home_of(qw))
         device = call.device
         if on_gpu:
             if not device.capturing():
@@ -99,5 +102,5 @@ def embedding(ids: IntegersLike, qw: QuantizedWeight) -> Array:
         else:
             rows = device.upload(host_integers(op, "ids", ids, 0, n - 1).astype(np.int32))
         out = device.empty((rows.size, k), np.float32)
-        device.run(qw._decode(out, rows, caller_id_bytes=rows.dtype.itemsize if on_gpu else 0))
+        device.run(decode_steps(qw, out, rows, caller_id_bytes=rows.dtype.itemsize if on_gpu else 0))
         return call.result(out.reshape(*rows.shape, k))

@@ -18,7 +18,8 @@ from octavo.core.device import Device, device_named
 from octavo.core.dispatch import to_host
 from octavo.core.dtypes import BFLOAT16
 from octavo.quant import checksums, layouts
-from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, count_groups
+from octavo.quant.stored import contents, count_groups, home_of, permuted
+from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, from_bytes
 
 VERSION = 1
 VERSION_KEY = "octavo.version"
@@ -56,9 +57,9 @@ class Plain(NamedTuple):
     @classmethod
     def of(cls, qw: QuantizedWeight) -> "Plain":
         (n, k) = qw.shape
-        home = qw._home
+        home = home_of(qw)
         with home.current():
-            data = home.download(qw._permuted("plain")._data)
+            data = home.download(contents(permuted(qw, "plain")).data)
             scales = home.download(qw.scales())
         codes = data[: layouts.storage_bytes("plain", n, k, qw.bits)].reshape(n, ceil_div(k * qw.bits, 8))
         return cls(codes.view(np.int8) if qw.bits == 8 else codes, scales, k, qw.bits, qw.group_size)
@@ -72,9 +73,7 @@ class Plain(NamedTuple):
             data = home.upload(self.codes).view(np.uint8)
             scales = home.upload(self.scales)
             shape = (len(self.codes), self.k)
-            return QuantizedWeight._from_bytes(
-                op, home, "plain", data, scales, shape, self.bits, self.group_size
-            )
+            return from_bytes(op, home, "plain", data, scales, shape, self.bits, self.group_size)
 
 
 def _column_spans(cols: range, bits: int, group_size: int | None) -> tuple[range, range]:

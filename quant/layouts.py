@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.core.arithmetic import round_up
+from octavo.core.arithmetic import ceil_div, round_up
 from octavo.core.device import Device
 from octavo.core.records import Array, Longs
 
@@ -20,12 +20,15 @@ K_UNIT = {"cpu": 32, "cuda": 64}
 
 
 class Addressing(NamedTuple):
+    """A layout as kernels see it: a table for the rows and one for the columns."""
+
     rows: Longs
     cols: Longs
     biased: int  # whether a code is stored with its top bit flipped: as q + 128, or q + 8
 
 
 def check_holds(op: str, layout: str, n: int, k: int, bits: int) -> None:
+    """Raise unless `layout` can hold an (n, k) weight."""
     n_unit, k_unit = {"paddle-sm70": (32 // bits, 1), "paddle-sm80": (16 // bits, 64)}.get(layout, (1, 1))
     if n % n_unit or k % k_unit:
         rule = f"n a multiple of {n_unit}" + (f" and k a multiple of {k_unit}" if k_unit > 1 else "")
@@ -33,9 +36,10 @@ def check_holds(op: str, layout: str, n: int, k: int, bits: int) -> None:
 
 
 def storage_bytes(layout: str, n: int, k: int, bits: int) -> int:
+    """The size of an (n, k) weight's elements in `layout`, padding included."""
     if layout in K_UNIT:
         return round_up(n, ROW_UNIT) * round_up(k, K_UNIT[layout]) * bits // 8
-    return n * -(-k * bits // 8) if layout == "plain" else n * k * bits // 8
+    return n * ceil_div(k * bits, 8) if layout == "plain" else n * k * bits // 8
 
 
 def _cpu(r: np.ndarray, c: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
@@ -90,9 +94,12 @@ def _paddle_sm80(r: np.ndarray, c: np.ndarray, bits: int) -> tuple[np.ndarray, n
 
 @lru_cache(maxsize=64)
 def addressing(device: Device, layout: str, n: int, k: int, bits: int) -> Addressing:
-    r, c = np.arange(n, dtype=np.int64), np.arange(k, dtype=np.int64)
+    """The tables of an (n, k) weight in `layout`, on `device`."""
+    r = np.arange(n, dtype=np.int64)
+    c = np.arange(k, dtype=np.int64)
     if layout == "plain":
-        rows, cols = r * round_up(k, 2 if bits == 4 else 1), c
+        rows = r * round_up(k, 2 if bits == 4 else 1)
+        cols = c
     else:
         place = {"cpu": _cpu, "cuda": _cuda, "paddle-sm70": _paddle_sm70, "paddle-sm80": _paddle_sm80}[layout]
         rows, cols = place(r, c, bits)
@@ -116,5 +123,6 @@ def pack_scales(device: Device, scales: Array) -> Array:
 
 
 def unpack_scales(packed: Array, n: int) -> Array:
+    """The inverse of `pack_scales`, as a new (n, groups) array."""
     panels, groups, _ = packed.shape
     return packed.transpose(0, 2, 1).copy().reshape(panels * PANEL, groups)[:n]

@@ -8,7 +8,9 @@ from octavo.core.dispatch import Call
 from octavo.core.records import Array, ArrayLike, matrix
 from octavo.core.repeat import Repeat
 from octavo.quant.args import ACTIVATIONS, SWIGLU, Epilogue
-from octavo.quant.weight import QuantizedWeight, Weight
+from octavo.quant.kernels import kernels_for
+from octavo.quant.stored import Weight, computable, contents, home_of
+from octavo.quant.weight import QuantizedWeight, Transposed
 
 PRECISIONS = ("fast", "exact")
 
@@ -41,14 +43,15 @@ def linear(
     width = output_width(op, n, checks.one_of(op, "activation", activation, ACTIVATIONS))
     with Call(op) as call:
         x = call.floats("x", x)
-        call.on("qw", qw._home)
+        call.on("qw", home_of(qw))
         device = call.device
         if x.shape[-1:] != (k,):
             raise ValueError(
                 f"{op}: x must have shape (..., {k}) for a weight of shape {(n, k)}; got {x.shape}"
             )
         shape = (*x.shape[:-1], width)
-        bias, residual = call.optional("bias", bias, (n,)), call.optional("residual", residual, shape)
+        bias = call.optional("bias", bias, (n,))
+        residual = call.optional("residual", residual, shape)
         y = call.output(out, shape, x.dtype, {"x": x, "bias": bias})
         shared = out is not None and residual is not None and device.overlap(y, residual)
         if shared and not _same_elements(device, y, residual):
@@ -76,7 +79,11 @@ def linear(
         return call.result(y) if out is None else out
 
 
+Transposed.product = linear
+
+
 def output_width(op: str, n: int, activation: str | None) -> int:
+    """The columns of the result for a weight of `n` outputs: a gated activation halves them."""
     if ACTIVATIONS.index(activation) < SWIGLU:
         return n
     if n % 2:
@@ -102,7 +109,7 @@ def linear_steps(
     precision: str = "fast",
 ) -> list[Step]:
     """The steps of one product, on 2-D arrays that have been checked and are not empty."""
-    weight = weight._computable()
+    held = contents(computable(weight))
     epilogue = Epilogue(
         matrix(out),
         matrix(bias),
@@ -111,5 +118,5 @@ def linear_steps(
         ACTIVATIONS.index(activation),
         out.shape[1],
     )
-    kernels = workspace.device.kernels("quant")
-    return kernels.linear(workspace, x, weight._packed, weight._code, epilogue, precision == "exact")
+    kernels = kernels_for(workspace.device)
+    return kernels.linear(workspace, x, held.packed, held.code, epilogue, precision == "exact")

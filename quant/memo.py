@@ -10,6 +10,7 @@ import numpy as np
 from octavo.core.device import Device
 from octavo.core.records import Array
 from octavo.quant.args import FingerprintArgs
+from octavo.quant.kernels import kernels_for
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ def fingerprints(op: str, home: Device, arrays: Sequence[Array]) -> list[int]:
     for index, array in enumerate(arrays):
         if not array.flags.c_contiguous or home.address(array) % 8:
             array = array.copy()
-        steps += home.kernels("quant").fingerprint(FingerprintArgs(array, array.nbytes, totals[index:]))
+        steps += kernels_for(home).fingerprint(FingerprintArgs(array, array.nbytes, totals[index:]))
     home.run(steps)
     return home.download(totals).tolist()
 

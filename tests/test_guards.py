@@ -74,9 +74,10 @@ def test_one_byte_outside_an_array_faults_and_new_memory_is_poisoned():
 
 EMPTY_SHARE = """
 import numpy as np, octavo as ov
+from octavo.quant.stored import decode_steps, home_of
 table = ov.quantize(np.zeros((0, 64), np.float32), 8, 32)  # a rank's share of a small vocabulary
 rows = np.ones((2, 64), np.float32)
-table._home.run(table._decode(rows, np.full(2, -1, np.int32)))  # -1 is a token that another rank owns
+home_of(table).run(decode_steps(table, rows, np.full(2, -1, np.int32)))  # -1 is another rank's token
 assert not rows.any()
 """
 

@@ -9,6 +9,7 @@ import pytest
 
 import octavo as ov
 from octavo import paddle
+from octavo.paddle import weight_only
 from tests.compare import BF16, DTYPES, assert_same_bits, assert_within, rounding
 
 GOLDEN = dict(np.load(Path(__file__).parent / "data" / "paddle_weight_quantize.npz"))
@@ -136,13 +137,13 @@ def test_conversions_share_no_memory(backend, rng):
 
 
 def test_a_loop_permutes_once_and_never_goes_stale(backend, rng, monkeypatch):
-    built, build = [], ov.QuantizedWeight._from_bytes
+    built, build = [], weight_only.from_bytes
 
     def counted(*args):
         built.append(weakref.ref(qw := build(*args)))
         return qw
 
-    monkeypatch.setattr(ov.QuantizedWeight, "_from_bytes", counted)
+    monkeypatch.setattr(weight_only, "from_bytes", counted)
     data, scale, q, _ = random_weight(rng, 8, 80, -1, np.float32)
     x, arrays = rng.standard_normal((1, 192)).astype(np.float32), [backend.put(data), backend.put(scale)]
 

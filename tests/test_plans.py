@@ -14,6 +14,7 @@ import pytest
 import octavo as ov
 from octavo.core.device import Workspace, device_named
 from octavo.core.plans import Plans, eager_plans
+from octavo.quant.stored import contents
 from tests import oracles
 from tests.compare import assert_same_bits, assert_within
 from tests.keys import assert_every_argument_is_in_the_key, count_replays
@@ -130,7 +131,7 @@ def test_a_plan_keeps_no_argument_alive(draw, replays):
     qw, x = ov.quantize(draw(N, K)), draw(1, K)
     y = ov.linear(x, qw)
     ov.linear(x, qw)
-    arrays = [weakref.ref(array) for array in (x, y, *qw._description[1])]
+    arrays = [weakref.ref(array) for array in (x, y, *contents(qw).description[1])]
     del qw, x, y
     gc.collect()
     assert len(replays) == 1

@@ -19,7 +19,6 @@ ROOT = Path(__file__).parent.parent
 LEVELS = {"core": 0, "quant": 1, "attention": 1, "transformer": 2, "parallel": 3, "engine": 4, "octavo": 5}
 PUBLIC = ("octavo", "octavo.formats", "octavo.paddle", "octavo.parallel", "octavo.torch")
 LATE_IMPORTS = [  # inside functions, each closing a circle that is still to be removed
-    ("quant.weight", "quant.linear"),
     ("engine.executor", "engine.model"),
 ]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

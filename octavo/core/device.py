@@ -1,7 +1,7 @@
 """What an operation needs from a device: memory, and a way to run a list of kernel steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -97,9 +97,9 @@ class Device(ABC):
     def uses(self, arrays: Sequence[Array]) -> None:  # noqa: B027 (the CPU has no streams)
         """Note that CuPy's own operations on the current stream touch these long-lived arrays."""
 
-    def addresses_for(self, stream: Stream, arrays: Sequence[Array]) -> list[int]:
+    @abstractmethod
+    def addresses_for(self, stream: Stream, arrays: Sequence[Array]) -> Iterable[int]:
         """The addresses of long-lived arrays that a stream, which is not being captured, is about to use."""
-        return list(map(self.address, arrays))
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work queued so far on the current stream."""

@@ -44,7 +44,7 @@ class _NumPy:
         return CPU, 0
 
     def empty(self, like: Array, shape: Shape, dtype: DType) -> tuple[Array, int]:
-        array = CPU.empty(shape, dtype)
+        array = np.empty(shape, dtype)
         return array, address(array)
 
 

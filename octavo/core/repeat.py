@@ -59,21 +59,25 @@ class Repeat:
         owned: list[Array] = []
         library = None
         for value in arguments:
-            kind = type(value)
-            if value is None or kind is str:
+            if value is None:
+                key.append(None)
+            elif (kind := type(value)) is str:
                 key.append(value)
-            elif kind in LIBRARIES and (library is None or LIBRARIES[kind] is library):
-                library = LIBRARIES[kind]
+            elif kind in LIBRARIES:
+                if library is None:
+                    library = LIBRARIES[kind]
+                elif library is not LIBRARIES[kind]:  # their streams may need ordering
+                    return
                 outline, address = library.outline(value)
                 key.append(outline)
                 arrays.append(value)
                 addresses.append(address)
             elif kind in _DESCRIBERS:
                 outline, parts = _DESCRIBERS[kind](value)
-                key.append((kind, outline))
+                key += kind, outline
                 owned += parts
             elif kind in _NUMBERS:
-                key.append((kind, value))  # 1, 1.0 and True are equal, but do not pass the same checks
+                key += kind, value  # 1, 1.0 and True are equal, but do not pass the same checks
             else:
                 return
         if library is None:

@@ -9,7 +9,8 @@ from octavo.core.device import Shape
 from octavo.core.dispatch import Call
 from octavo.quant.linear import output_width
 from octavo.quant.memo import Memo
-from octavo.quant.weight import QuantizedWeight, Weight, dense_weight
+from octavo.quant.stored import Weight, dense_weight, home_of
+from octavo.quant.weight import QuantizedWeight
 from octavo.transformer.layer import Layer, packed_layer
 
 # Paddle's argument for each entry of a layer, in the order of its signature.
@@ -134,7 +135,7 @@ def checked_layer(
 def _matrix(call: Call, label: str, value: Any, outputs: Shape, k: int, outputs_first: bool) -> Weight:
     n, home = prod(outputs), call.device
     if isinstance(value, QuantizedWeight):
-        call.on(label, value._home)
+        call.on(label, home_of(value))
         if value.shape != (n, k):
             raise ValueError(
                 f"{call.op}: a quantized {label} must be (outputs, inputs) = {(n, k)}; got {value.shape}"

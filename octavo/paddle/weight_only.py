@@ -14,7 +14,8 @@ from octavo.quant.args import PADDLE
 from octavo.quant.convert import FLOAT_NAMES, quantize_plain
 from octavo.quant.linear import linear
 from octavo.quant.memo import Memo
-from octavo.quant.weight import QuantizedWeight, count_groups
+from octavo.quant.stored import contents, count_groups, decode_steps, home_of, permuted
+from octavo.quant.weight import QuantizedWeight, from_bytes
 
 ALGO_BITS = {"weight_only_int8": 8, "weight_only_int4": 4, "llm.int8": 8}
 ARCHS = (None, 70, 75, 80, 86, 89, 90, 100)
@@ -55,14 +56,12 @@ class _Format(NamedTuple):
         if not data.flags.c_contiguous or home.address(data) % 16:
             data = data.copy()
         raw, scales = data.reshape(data.size).view(np.uint8), scale.reshape(groups, n).T
-        return QuantizedWeight._from_bytes(
-            op, home, self.layout, raw, scales, (n, k), self.bits, self.group_size
-        )
+        return from_bytes(op, home, self.layout, raw, scales, (n, k), self.bits, self.group_size)
 
     def write(self, qw: QuantizedWeight) -> tuple[Array, Array]:
         n, k = qw.shape
         rows = n * self.bits // 8
-        data = qw._permuted(self.layout)._data[: rows * k].view(np.int8).reshape(rows, k)
+        data = contents(permuted(qw, self.layout)).data[: rows * k].view(np.int8).reshape(rows, k)
         scales = qw.scales().T
         return data.copy(), (scales[0] if self.group_size is None else scales).copy()
 
@@ -108,7 +107,7 @@ def weight_dequantize(
         x, scale = call.array("x", x), call.floats("scale", scale)
         qw = form.read(call, x, scale)
         out = call.device.empty(qw.shape[::-1], scale.dtype)
-        call.device.run(qw._decode(out.T))
+        call.device.run(decode_steps(qw, out.T))
         return call.result(out)
 
 
@@ -169,5 +168,5 @@ def from_weight(qw: QuantizedWeight, algo: str | None = None, arch: int | None =
     if form.bits != qw.bits:
         raise ValueError(f"{op}: {algo} holds int{form.bits} codes; got int{qw.bits}")
     layouts.check_holds(op, form.layout, *qw.shape, qw.bits)
-    with qw._home.current():
+    with home_of(qw).current():
         return form.write(qw)

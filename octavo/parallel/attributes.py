@@ -7,22 +7,25 @@ from itertools import pairwise
 from typing import Any, Self
 
 from octavo.core import checks
-from octavo.parallel.mesh import REDUCTIONS, Partial, Placement, ProcessMesh, Replicate, Shard
+from octavo.core.arithmetic import ceil_div
+from octavo.parallel.mesh import REDUCTIONS, Partial, Placement, ProcessMesh, Replicate, Shard, grid_of
 
 Axes = int | tuple[int, ...]
 
 
 def axes_of(entry: Axes) -> tuple[int, ...]:
+    """The mesh axes that an entry of a `dims_mapping` names."""
     return entry if isinstance(entry, tuple) else () if entry == -1 else (entry,)
 
 
 def entry_of(axes: Sequence[int]) -> Axes:
+    """The entry of a `dims_mapping` that names these mesh axes."""
     return tuple(axes) if len(axes) > 1 else axes[0] if axes else -1
 
 
 def split(span: range, parts: int, unit: int = 1) -> list[range]:
     """Pieces of equally many units, but for the last, which are shorter or empty."""
-    step = -(-len(span) // (unit * parts)) * unit
+    step = ceil_div(len(span), unit * parts) * unit
     edges = [min(span.start + part * step, span.stop) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in pairwise(edges)]
 
@@ -78,6 +81,7 @@ class TensorAttr:
 
     @property
     def placements(self) -> tuple[Placement, ...]:
+        """One for each mesh axis, as `from_placements` takes them."""
         found: dict[int, Placement] = {axis: Partial(kind) for axis, kind in self.partial.items()}
         found |= {axis: Shard(dim) for dim, entry in enumerate(self.dims_mapping) for axis in axes_of(entry)}
         return tuple(found.get(axis, Replicate()) for axis in range(len(self.mesh.shape)))
@@ -94,18 +98,15 @@ class TensorAttr:
             return f"a reduction must be one of {', '.join(REDUCTIONS)}; got {self.partial}"
         return "units must be positive" if any(unit < 1 for unit in self.units) else None
 
-    def _require(self, op: str, name: str, shape: Sequence[int]) -> None:
-        if fault := self._fault(shape):
-            raise ValueError(f"{op}: {name} is not valid: {fault}")
-
     def verify(self, shape: Sequence[int]) -> bool:
         """Whether this can describe a tensor of `shape`. Sizes need not divide evenly."""
         return self._fault(shape) is None
 
     def slices(self, shape: Sequence[int], rank: int) -> tuple[slice, ...]:
         """The block of a tensor of `shape` that `rank` holds."""
-        self._require("slices", "the attribute", shape)
-        at, block = self.mesh.coordinates(rank), []
+        require_valid("slices", "the attribute", self, shape)
+        at = self.mesh.coordinates(rank)
+        block = []
         for size, entry, unit in zip(shape, self.dims_mapping, self.units, strict=True):
             span = range(size)
             for axis in axes_of(entry):
@@ -114,7 +115,7 @@ class TensorAttr:
         return tuple(block)
 
     def _fields(self) -> dict[str, Any]:
-        mesh = {"mesh": self.mesh._grid.tolist(), "dim_names": self.mesh.dim_names}
+        mesh = {"mesh": grid_of(self.mesh).tolist(), "dim_names": self.mesh.dim_names}
         return {"mesh": mesh, "dims_mapping": self.dims_mapping, "partial": self.partial, "units": self.units}
 
     @classmethod
@@ -123,11 +124,19 @@ class TensorAttr:
         return cls(ProcessMesh(**fields["mesh"]), fields["dims_mapping"], partial, fields["units"])
 
     def to_json(self) -> str:
+        """This attribute, its mesh included, as text that `from_json` reads."""
         return json.dumps(self._fields())
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """The attribute that `to_json` wrote."""
         return _parsed(cls, text)
+
+
+def require_valid(op: str, name: str, attr: TensorAttr, shape: Sequence[int]) -> None:
+    """Raise unless the argument `name` is an attribute that can describe a tensor of `shape`."""
+    if fault := checks.instance(op, name, attr, TensorAttr)._fault(shape):
+        raise ValueError(f"{op}: {name} is not valid: {fault}")
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,7 @@ class OperatorAttr:
         return one_mesh and all(name in shapes and attr.verify(shapes[name]) for name, attr in named)
 
     def to_json(self) -> str:
+        """This attribute, its mesh included, as text that `from_json` reads."""
         inputs, outputs = (
             {name: attr._fields() for name, attr in side.items()} for side in (self.inputs, self.outputs)
         )
@@ -160,6 +170,7 @@ class OperatorAttr:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """The attribute that `to_json` wrote."""
         return _parsed(cls, text)
 
 

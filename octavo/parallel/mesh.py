@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from octavo.core import checks
 from octavo.core.dispatch import host_integers
@@ -20,7 +20,7 @@ class ProcessMesh:
     process_ids: tuple[int, ...]  # row-major
     dim_names: tuple[str, ...] = field(compare=False)
 
-    def __init__(self, mesh: Any, dim_names: Sequence[str] | None = None) -> None:
+    def __init__(self, mesh: npt.ArrayLike, dim_names: Sequence[str] | None = None) -> None:
         ids = np.atleast_1d(host_integers("ProcessMesh", "mesh", mesh))
         if not ids.size or len(np.unique(ids)) != ids.size:
             raise ValueError(f"ProcessMesh: mesh must hold one or more ranks, each once; got {ids.tolist()}")
@@ -29,33 +29,35 @@ class ProcessMesh:
             raise ValueError(f"ProcessMesh: dim_names must be {ids.ndim} different names; got {dim_names!r}")
         self.__dict__.update(shape=ids.shape, process_ids=tuple(ids.ravel().tolist()), dim_names=names)
 
-    @property
-    def _grid(self) -> np.ndarray:
-        return np.reshape(self.process_ids, self.shape)
-
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "ProcessMesh":
         dropped = [not isinstance(i, slice) for i in (index if isinstance(index, tuple) else (index,))]
         names = [
             name for axis, name in enumerate(self.dim_names) if axis >= len(dropped) or not dropped[axis]
         ]
-        return ProcessMesh(self._grid[index], names or None)
+        return ProcessMesh(grid_of(self)[index], names or None)
 
     def get_mesh_with_dim(self, name: str) -> "ProcessMesh":
         """The same ranks, with the axis `name` first."""
         axis = self.dim_names.index(checks.one_of("get_mesh_with_dim", "name", name, self.dim_names))
         return ProcessMesh(
-            np.moveaxis(self._grid, axis, 0), (name, *(n for n in self.dim_names if n != name))
+            np.moveaxis(grid_of(self), axis, 0), (name, *(n for n in self.dim_names if n != name))
         )
 
     def coordinates(self, rank: int) -> tuple[int, ...]:
+        """Where `rank` lies: an index along each axis."""
         index = self.process_ids.index(checks.one_of("ProcessMesh", "rank", rank, self.process_ids))
         return tuple(map(int, np.unravel_index(index, self.shape)))
 
     def peers(self, rank: int, axis: int) -> tuple[int, ...]:
         """The ranks on the line through `rank` along `axis`, in order."""
-        index: list[Any] = list(self.coordinates(rank))
+        index: list[int | slice] = list(self.coordinates(rank))
         index[axis] = slice(None)
-        return tuple(self._grid[tuple(index)].tolist())
+        return tuple(grid_of(self)[tuple(index)].tolist())
+
+
+def grid_of(mesh: ProcessMesh) -> np.ndarray:
+    """The mesh's ranks as an array of its shape."""
+    return np.reshape(mesh.process_ids, mesh.shape)
 
 
 @dataclass(frozen=True)

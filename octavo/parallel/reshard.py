@@ -2,36 +2,41 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from octavo.core import checks
 from octavo.core.dispatch import Call
-from octavo.core.dtypes import BFLOAT16
-from octavo.parallel.attributes import TensorAttr, axes_of, entry_of, split
+from octavo.core.dtypes import BFLOAT16, DType
+from octavo.core.records import Array, ArrayLike
+from octavo.parallel.attributes import TensorAttr, axes_of, entry_of, require_valid, split
 from octavo.parallel.group import Group, combine, group
 from octavo.parallel.job import job
 
 _IDENTITY = {"sum": 0, "prod": 1}  # for the other reductions, every rank can keep the value
 
 
-def reshard(local: Any, shape: Sequence[int], source: TensorAttr, target: TensorAttr) -> Any:
+def reshard(
+    local: ArrayLike | None, shape: Sequence[int], source: TensorAttr, target: TensorAttr
+) -> ArrayLike | None:
     """This rank's block of a tensor of `shape` under `target`, given its block under `source`.
 
     Every rank of either mesh calls this. One outside the source mesh passes None, and gets a NumPy array;
     one outside the target mesh gets None. Data travels through host memory.
     """
-    op, rank, shape = "reshard", job().rank, tuple(shape)
-    checks.instance(op, "source", source, TensorAttr)._require(op, "source", shape)
-    checks.instance(op, "target", target, TensorAttr)._require(op, "target", shape)
+    op = "reshard"
+    rank = job().rank
+    shape = tuple(shape)
+    require_valid(op, "source", source, shape)
+    require_valid(op, "target", target, shape)
     members = tuple(sorted({*source.mesh.process_ids, *target.mesh.process_ids}))
     if rank not in members:
         return None
-    everyone, holds = group(members), rank in source.mesh.process_ids
+    everyone = group(members)
+    holds = rank in source.mesh.process_ids
     with Call(op) as call:
 
-        def own_block() -> Any:
+        def own_block() -> Array:
             if not holds:
                 return None
             block = call.array("local", local)
@@ -61,21 +66,20 @@ def _block_shape(attr: TensorAttr, shape: tuple[int, ...], rank: int) -> tuple[i
 
 def _between_meshes(
     everyone: Group,
-    block: Any,
-    dtype: Any,
+    block: Array,
+    dtype: DType,
     shape: tuple[int, ...],
     source: TensorAttr,
     target: TensorAttr,
     rank: int,
 ) -> np.ndarray | None:
-    senders, receivers = source.mesh.process_ids, target.mesh.process_ids
+    senders = source.mesh.process_ids
+    receivers = target.mesh.process_ids
     if source.mesh.shape == target.mesh.shape:  # ranks at equal coordinates send and receive
         if rank in senders:
             block = _Tensor(block, shape, source, rank).become(replace(target, mesh=source.mesh))
-        to, origin = (
-            dict(zip(senders, receivers, strict=True)).get(rank),
-            dict(zip(receivers, senders, strict=True)).get(rank),
-        )
+        to = dict(zip(senders, receivers, strict=True)).get(rank)
+        origin = dict(zip(receivers, senders, strict=True)).get(rank)
         outgoing = [block if peer == to else np.empty(0, dtype) for peer in everyone.ranks]
         shapes = [_block_shape(target, shape, rank) if peer == origin else (0,) for peer in everyone.ranks]
         arrived = everyone.all_to_all(outgoing, shapes)
@@ -97,7 +101,10 @@ class _Tensor:
     """One rank's block, and the attribute that describes it as it changes."""
 
     def __init__(self, block: np.ndarray, shape: tuple[int, ...], attr: TensorAttr, rank: int) -> None:
-        self.block, self.shape, self.attr, self.rank = block, shape, attr, rank
+        self.block = block
+        self.shape = shape
+        self.attr = attr
+        self.rank = rank
 
     def become(self, target: TensorAttr) -> np.ndarray:
         """Reduce unwanted partials, gather the splits that change, add partials, add splits."""
@@ -122,8 +129,10 @@ class _Tensor:
         return axes_of(self.attr.dims_mapping[dim])
 
     def _set(self, dim: int, axes: tuple[int, ...], like: TensorAttr) -> None:
-        mapping, units = list(self.attr.dims_mapping), list(self.attr.units)
-        mapping[dim], units[dim] = entry_of(axes), like.units[dim]
+        mapping = list(self.attr.dims_mapping)
+        mapping[dim] = entry_of(axes)
+        units = list(self.attr.units)
+        units[dim] = like.units[dim]
         self.attr = TensorAttr(self.attr.mesh, tuple(mapping), units=tuple(units))
 
     def _on_the_way(self, dim: int, target: TensorAttr, then: tuple[int, ...] = ()) -> bool:
@@ -150,7 +159,8 @@ class _Tensor:
 
     def _gather(self, dim: int, target: TensorAttr) -> None:
         *outer, axis = self._axes(dim)
-        line, other = group(self.attr.mesh.peers(self.rank, axis)), self._next_split(axis, target)
+        line = group(self.attr.mesh.peers(self.rank, axis))
+        other = self._next_split(axis, target)
         sizes = [_block_shape(self.attr, self.shape, peer)[dim] for peer in line.ranks]
         pieces = [self.block] * line.size if other is None else self._pieces(other, axis, target)
         mine = pieces[line.index].shape

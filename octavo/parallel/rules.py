@@ -5,7 +5,7 @@ from math import lcm, prod
 
 import numpy as np
 
-from octavo.parallel.attributes import OperatorAttr, TensorAttr, axes_of, entry_of
+from octavo.parallel.attributes import OperatorAttr, TensorAttr, axes_of, entry_of, require_valid
 
 
 def matmul_rule(
@@ -24,8 +24,8 @@ def matmul_rule(
     is not even is dropped, unless `units` says where it may be cut.
     """
     op = "matmul_rule"
-    x._require(op, "x", x_shape)
-    y._require(op, "y", y_shape)
+    require_valid(op, "x", x, x_shape)
+    require_valid(op, "y", y, y_shape)
     if x.mesh != y.mesh:
         raise ValueError(f"{op}: x and y must be on one mesh; got {x.mesh} and {y.mesh}")
     if min(len(x_shape), len(y_shape)) < 2:
@@ -40,10 +40,8 @@ def matmul_rule(
         leading = zip(batch[len(batch) + 2 - len(shape) :], shape[:-2], strict=True)
         return [*(name if size == sizes[name] else None for name, size in leading), *last]
 
-    x_letters, y_letters = (
-        letters(x_shape, "km" if transpose_x else "mk"),
-        letters(y_shape, "nk" if transpose_y else "kn"),
-    )
+    x_letters = letters(x_shape, "km" if transpose_x else "mk")
+    y_letters = letters(y_shape, "nk" if transpose_y else "kn")
     wanted: dict[str | None, list[int]] = {}
     units: dict[str | None, int] = {}
     for attr, shape, names in ((y, y_shape, y_letters), (x, x_shape, x_letters)):

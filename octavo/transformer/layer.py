@@ -7,7 +7,7 @@ import numpy as np
 
 from octavo.core.dispatch import Call
 from octavo.quant.linear import output_width
-from octavo.quant.weight import Weight, dense_weight
+from octavo.quant.stored import Weight, computable, dense_weight, home_of
 
 MATRICES = ("qkv", "out", "up", "down")
 NORMS = ("attn_norm", "ffn_norm")
@@ -33,8 +33,8 @@ def packed_layer(call: Call, index: int, given: Mapping[str, Any]) -> Layer:
         if name not in NAMES:
             raise ValueError(f"{op}: {label} is not one of {', '.join(NAMES)}")
         if isinstance(value, Weight) and name in MATRICES:
-            call.on(label, value._home)
-            layer[name] = value._computable()
+            call.on(label, home_of(value))
+            layer[name] = computable(value)
         elif value is not None:
             array = call.floats(label, value)
             if array.ndim != (2 if name in MATRICES else 1):

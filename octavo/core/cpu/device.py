@@ -1,13 +1,13 @@
 """The CPU as a device. Importing this does not import Numba."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from octavo.core.cpu.memory import address, aligned_zeros, lasting_zeros
-from octavo.core.device import Device, Program, Shape, Slot, Step
+from octavo.core.device import Device, Program, Shape, Slot, Step, Stream
 
 
 @cache
@@ -40,6 +40,9 @@ class Cpu(Device):
 
     def address(self, array: np.ndarray) -> int:
         return address(array)
+
+    def addresses_for(self, stream: Stream, arrays: Sequence[np.ndarray]) -> Iterable[int]:
+        return map(address, arrays)
 
     def overlap(self, a: np.ndarray, b: np.ndarray) -> bool:
         try:
