@@ -180,7 +180,7 @@ def attention_steps(
         args = AttendArgs(
             heads(q), heads(out), totals, store, sequences, rope, scoring, q.shape[2] // store.n_kv_heads
         )
-        steps += kernels.attend(workspace, args, extent)
+        steps = kernels.append_before(steps, kernels.attend(workspace, args, extent))
     return steps
 
 

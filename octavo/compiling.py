@@ -11,7 +11,7 @@ from octavo.core.cuda.launch import SHARED_LIMITS, Kernel
 
 def all_kernels(arch: int) -> list[Kernel]:
     folders = (import_module(f"octavo.{folder}.cuda") for folder in ("quant", "attention", "transformer"))
-    return [kernel for folder in folders for kernel in folder.KERNELS if kernel.least_arch <= arch]
+    return [kernel for folder in folders for kernel in folder.KERNELS if kernel.runs_on(arch)]
 
 
 def build_all(arch: int) -> dict[Kernel, compiler.Binary]:

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import octavo as ov
+from octavo.core.cuda import compiler
+from octavo.core.device import device_named
 from tests import CORES_A_WORKER
 from tests.backends import CpuBackend, CudaBackend, finish_test
 
@@ -47,3 +49,24 @@ def threads():
     before = ov.get_num_threads()
     yield ov.set_num_threads
     ov.set_num_threads(before)
+
+
+@pytest.fixture
+def rewrite(cuda, monkeypatch):
+    """Has the emulator build kernels from sources that a function has changed."""
+    if not cuda.small:
+        pytest.skip("a real GPU is in use")
+    from tests.emulator import build
+
+    gpu = device_named("test", cuda.device)
+
+    def install(sources):
+        def rebuild(kernel, arch):
+            return compiler.Binary(build.build(kernel, arch, sources(kernel)).encode(), 0, 0, 0)
+
+        monkeypatch.setattr(gpu, "_functions", {})
+        gpu.release()  # of plans that launch the kernels built so far
+        monkeypatch.setattr(compiler, "build", rebuild)
+        return gpu
+
+    return install

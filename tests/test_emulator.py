@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from octavo.core.cuda import compiler
 from octavo.core.cuda.launch import Kernel
-from octavo.core.device import device_named
 from octavo.core.records import Floats, Ints
 from tests import test_attention, test_linear
 from tests.emulator import KernelFault, build
@@ -17,28 +15,6 @@ from tests.emulator import KernelFault, build
 pytestmark = pytest.mark.cuda
 
 GOLDEN = json.loads((Path(__file__).parent / "data" / "mma_fragments.json").read_text())
-
-
-@pytest.fixture
-def rewrite(cuda, monkeypatch):
-    """Builds kernels from sources that a function has changed."""
-    if not cuda.small:
-        pytest.skip("a real GPU is in use")
-    gpu = device_named("test", cuda.device)
-
-    def install(sources):
-        monkeypatch.setattr(gpu, "_functions", {})
-        gpu.release()  # of plans that launch the kernels built so far
-        monkeypatch.setattr(
-            compiler,
-            "build",
-            lambda kernel, arch: compiler.Binary(
-                build.build(kernel, arch, sources(kernel)).encode(), 0, 0, 0
-            ),
-        )
-        return gpu
-
-    return install
 
 
 class Probe(NamedTuple):
@@ -50,9 +26,7 @@ def probe(cuda, rewrite, body, given=(0,), struct="int* given; float* out;", **l
     source = f"""#include "common.cuh"
         struct A {{ {struct} }};
         KERNEL probe(const A a) {{ int lane = threadIdx.x; {body} }}"""
-    gpu = rewrite(
-        lambda kernel: {**build.sources(kernel._replace(folder="quant", name="stage")), "probe.cu": source}
-    )
+    gpu = rewrite(lambda kernel: {**build.sources(kernel._replace(name="stage")), "probe.cu": source})
     kernel = Kernel(
         "quant", "probe", Probe, **{"threads": 32, "shared_bytes": 512, "least_arch": 80, **launch}
     )
@@ -121,28 +95,44 @@ def test_arguments_must_match_the_kernels_signature(cuda, rewrite, struct):
         probe(cuda, rewrite, "", struct=struct)
 
 
+def streamed_product(cuda, rng):
+    test_linear.check(cuda, rng, 12, 64, 2200, dtype=np.float16)
+
+
 def tiled_product(cuda, rng):
-    test_linear.test_every_kernel(cuda, rng, 40, np.dtype(np.float16), 8)
+    test_linear.test_every_kernel(cuda, rng, 200, np.dtype(np.float16), 8)
 
 
 def tensor_core_attention(cuda, rng):
     test_attention.test_every_kernel(cuda, rng, np.dtype(np.float16), 64, False, None)
 
 
-@pytest.mark.parametrize(
-    ("test", "file", "old", "new"),
-    [
-        (tiled_product, "linear_tiled.cu", "__syncthreads();  // tile i has landed", "//"),
-        (tensor_core_attention, "attend_mma.cu", "__syncthreads();  // the values have landed", "//"),
-        (tiled_product, "linear_tiled.cu", "wait_for_copies<STAGES - 2>();", ""),
-        (tiled_product, "linear_tiled.cu", "wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>"),
-        (tiled_product, "fragments.cuh", "pair % 2 * 2 + row", "pair % 2 + row * 2"),
-        (tensor_core_attention, "attend_mma.cu", "v[2 * i], v[2 * i + 1]);", "v[2 * i + 1], v[2 * i]);"),
-        (tiled_product, "linear_tiled.cu", "within_k && i < tokens", "within_k && i <= tokens"),
-        (tensor_core_attention, "attend_mma.cu", "key >= hi", "key > hi"),
-    ],
-    ids=["barrier", "barrier-2", "no-wait", "short-wait", "fragment", "fragment-2", "bound", "bound-2"],
-)
+PLANTED = {
+    "barrier": (tiled_product, "linear_tiled.cu", "__syncthreads();  // tile i has landed", "//"),
+    "barrier-2": (
+        tensor_core_attention,
+        "attend_mma.cu",
+        "__syncthreads();  // the values",
+        "//",
+    ),
+    "warp-barrier": (tensor_core_attention, "attend_decode.cu", "__syncwarp();  // every lane is done", "//"),
+    "no-wait": (tiled_product, "linear_tiled.cu", "wait_for_copies<STAGES - 2>();", ""),
+    "short-wait": (streamed_product, "linear_stream.cu", "copies<STAGES - 2>", "copies<STAGES - 1>"),
+    "too-early": (streamed_product, "linear_stream.cu", "wait_for_previous_kernel();", ""),
+    "first-arrival": (streamed_product, "common.cuh", "blocks - 1) == blocks - 1", "blocks - 1) == 0"),
+    "fragment": (streamed_product, "fragments.cuh", "pair % 2 * 2 + row", "pair % 2 + row * 2"),
+    "fragment-2": (
+        tensor_core_attention,
+        "products.cuh",
+        "v[2 * i], v[2 * i + 1]",
+        "v[2 * i + 1], v[2 * i]",
+    ),
+    "bound": (tiled_product, "linear_tiled.cu", "within_k && i < tokens", "within_k && i <= tokens"),
+    "bound-2": (tensor_core_attention, "band.cuh", "key >= hi", "key > hi"),
+}
+
+
+@pytest.mark.parametrize(("test", "file", "old", "new"), PLANTED.values(), ids=PLANTED)
 def test_a_planted_bug_turns_a_test_red(cuda, rewrite, rng, test, file, old, new):
     def mutated(kernel):
         files = build.sources(kernel)

@@ -1,74 +1,120 @@
-"""Every kernel builds for every supported chip, and holds the instructions that it was written for."""
+"""Every kernel builds for the supported chips, and holds the instructions that it was written for.
 
+Each variant is built for sm_90 and for one other chip. With OCTAVO_TEST_CHIPS=all it is built for every chip.
+"""
+
+import heapq
 import importlib.util
+import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.nvrtc, pytest.mark.process]
+from octavo.compiling import all_kernels
+from octavo.core.cuda import compiler
+from tests.emulator import nvrtc_build
+
+pytestmark = pytest.mark.nvrtc
 
 # KiB of shared memory for one block, from the CUDA programming guide's table of compute capabilities.
-CHIPS = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
+CHIPS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TAKING_TURNS = (80, 86, 89, 100, 120)
 LOADS_IN_FLIGHT = r"(?s)(LDG\.(?:(?!BRA|LDG\.).)*){8}"  # eight, with no branch between them
-
-
-def python(*args):
-    """In a process of its own, where the emulator has not taken CuPy's place."""
-    return subprocess.run(
-        [sys.executable, *args], check=True, stdout=subprocess.PIPE, text=True, timeout=1800
-    ).stdout
+NAMES = sorted({kernel.name for kernel in all_kernels(90)})
 
 
 @pytest.mark.parametrize("arch", CHIPS)
-def test_every_kernel_builds_within_the_chips_limits(arch):
-    rows = [line.split() for line in python("-m", "octavo", "compile", "--arch", arch).splitlines()[1:]]
-    names = {label.partition("-")[0] for label, *_ in rows}
-    sources = {path.stem for path in Path(__file__).parent.parent.glob("octavo/*/cuda/*.cu")}
-    assert names == sources - ({"linear_tiled", "attend_mma"} if arch == "sm_75" else set())
-    for label, registers, shared, spilled in rows:
-        assert 0 < int(registers) * int(label.split("-")[1]) <= 65536, label
-        assert int(shared) <= CHIPS[arch] << 10, label
-        assert int(spilled) == 0, label
+def test_every_kernel_fits_the_chips_shared_memory(arch):
+    assert max(kernel.shared_bytes for kernel in all_kernels(arch)) <= CHIPS[arch] << 10
 
 
-@pytest.mark.parametrize(
-    ("label", "wanted"),
-    [
-        ("linear_stream-256-CODE=4-DTYPE=1-TOKENS=8", [r"HMMA\.16816\.F32", r"LDG\.E\S*\.128", "PRMT"]),
-        (
-            "linear_stream-256-CODE=5-DTYPE=2-TOKENS=16",
-            [r"HMMA\.16816\.F32\.BF16", r"LDG\.E\S*\.128", "LOP3"],
-        ),
-        ("linear_stream-256-CODE=4-DTYPE=0-TOKENS=8", ["FFMA", r"LDG\.E\S*\.128"]),
-        (
-            "linear_tiled-128-CODE=4-DTYPE=1-TOKENS=112",
-            [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDS\.128", LOADS_IN_FLIGHT],
-        ),
-        ("norm_rows-512", [LOADS_IN_FLIGHT]),
-        (
-            "attend_mma-128-DTYPE=1-DIM=128-INT8=0-ADJUSTED=0",
-            [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", r"LDSM\.16\.MT88\.4", LOADS_IN_FLIGHT],
-        ),
-        (
-            "attend_mma-32-DTYPE=2-DIM=128-INT8=1-ADJUSTED=0",
-            [r"HMMA\.16816\.F32\.BF16", r"LDGSTS\S*\.128", r"LDSM\.16\.M88\.4"],
-        ),
-    ],
-)
-def test_the_disassembly(tmp_path, label, wanted):
+def test_every_source_is_a_kernel():
+    assert set(NAMES) == {path.stem for path in Path(__file__).parents[1].glob("octavo/*/cuda/*.cu")}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_variant_builds_without_spills(name):
+    for index, kernel in enumerate(kernel for kernel in all_kernels(90) if kernel.name == name):
+        turn = TAKING_TURNS[(index + NAMES.index(name)) % len(TAKING_TURNS)]
+        for arch in CHIPS if os.environ.get("OCTAVO_TEST_CHIPS") == "all" else (75, 90, turn):
+            if kernel.runs_on(arch):
+                binary = nvrtc_build(kernel, arch)
+                assert 0 < binary.registers * kernel.threads <= 65536, (kernel.label, arch)
+                assert binary.spilled_bytes == 0, (kernel.label, arch)
+
+
+def test_a_chip_that_nvrtc_does_not_know_gets_the_newest_ptx():
+    (kernel,) = (kernel for kernel in all_kernels(990) if kernel.name == "stage")
+    newest = max(compiler.import_nvrtc().getSupportedArchs())
+    ptx = nvrtc_build(kernel, 990).cubin
+    assert f".target sm_{newest}".encode() in ptx
+    assert ptx.endswith(b"\0")
+    with pytest.raises(RuntimeError, match="cannot build for sm_10, only from"):
+        nvrtc_build(kernel, 10)
+
+
+def disassembly(tmp_path, label):
+    (kernel,) = (kernel for kernel in all_kernels(90) if kernel.label.startswith(label))
     cubin = tmp_path / "kernel.cubin"
-    python("-c", f"""
-from pathlib import Path
-from octavo.compiling import all_kernels, compiler
-(kernel,) = (k for k in all_kernels(80) if k.label.startswith({label!r}))
-Path({str(cubin)!r}).write_bytes(compiler.build(kernel, 80).cubin)
-""")  # fmt: skip
+    cubin.write_bytes(nvrtc_build(kernel, 90).cubin)
     folders = importlib.util.find_spec("nvidia").submodule_search_locations
     nvdisasm = next(path for folder in folders for path in Path(folder).glob("*/bin/nvdisasm"))
-    code = subprocess.run([nvdisasm, cubin], check=True, capture_output=True, text=True).stdout
-    for pattern in wanted:
+    return subprocess.run([nvdisasm, "-c", cubin], check=True, capture_output=True, text=True).stdout
+
+
+STREAMS = [r"LDGSTS\S*\.128", r"(?s)LDGSTS.*UBLKPF.*ACQBULK"]  # weights are asked for before the wait
+WANTED = {
+    "linear_stream-256-CODE=4-DTYPE=1-TOKENS=8": [r"HMMA\.16816\.F32", "PRMT", *STREAMS],
+    "linear_stream-256-CODE=5-DTYPE=2-TOKENS=16": [r"HMMA\.16816\.F32\.BF16", "LOP3", *STREAMS],
+    "linear_fma-256-CODE=4": ["FFMA", r"LDG\.E\S*\.128"],
+    "linear_tiled-128-CODE=4-DTYPE=1-TOKENS=112": [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", LOADS_IN_FLIGHT],
+    "norm_rows-512": [LOADS_IN_FLIGHT],
+    "append-128-CHANNELS=4": [LOADS_IN_FLIGHT],
+    "attend_mma-128-DTYPE=1-DIM=128-INT8=0-ADJUSTED=0": [r"LDGSTS\S*\.128", r"LDSM\.16\.MT88\.4"],
+    "attend_decode-128-DTYPE=2-DIM=128-INT8=1-ADJUSTED=0": [r"HMMA\.16816\.F32\.BF16", r"LDGSTS\S*\.128"],
+}
+
+
+@pytest.mark.parametrize("label", WANTED)
+def test_the_disassembly(tmp_path, label):
+    code = disassembly(tmp_path, label)
+    for pattern in WANTED[label]:
         assert re.search(pattern, code), pattern
-    assert not re.search(r"\b(LDL|STL|ATOM|RED)\b", code)
+    assert not re.search(r"\b(LDL|STL)\b|\b(ATOM|RED)\S*\.F(16|32)", code)
+
+
+def fewest_instructions_a_turn(code):
+    """The shortest way round the loop that has every HMMA, if copies are started; and its number of HMMA."""
+    lines = re.findall(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(.*?);", code, re.MULTILINE)
+    labels = {label: index for index, (label, _) in enumerate(lines) if label}
+    products = [index for index, (_, text) in enumerate(lines) if "HMMA" in text]
+    # Dijkstra's search, over (line, copies started, products done), from the first HMMA back to it.
+    frontier, seen = [(0, products[0], 0, 0)], set()
+    while frontier:
+        length, line, copies, done = heapq.heappop(frontier)
+        if line == products[0] and done:
+            if copies >= 8:  # a thread's share of a tile of keys and a tile of values
+                return length, done
+            continue
+        if (line, copies) in seen or line >= len(lines):
+            continue
+        seen.add((line, copies))
+        text = lines[line][1]
+        state = min(copies + ("LDGSTS" in text), 8), done + ("HMMA" in text)
+        branch = re.search(r"BRA.*(\.L_x_\d+)", text)
+        following = [labels[branch[1]]] if branch else []
+        if not re.match(r"(BRA|EXIT)\b(?!.*,)", text):
+            following.append(line + 1)
+        for target in following:
+            heapq.heappush(frontier, (length + bool(text), target, *state))
+    raise AssertionError("the products are not in a loop")
+
+
+def test_prefill_attention_spends_few_instructions_on_each_product(tmp_path):
+    """Away from the mask's edge, which is the short way round the loop."""
+    code = disassembly(tmp_path, "attend_mma-128-DTYPE=1-DIM=128-INT8=0-ADJUSTED=0")
+    instructions, products = fewest_instructions_a_turn(code)
+    assert products == code.count("HMMA")
+    assert instructions <= 6 * products

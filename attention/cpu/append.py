@@ -94,3 +94,8 @@ def append_tokens(a: AppendArgs, first: int, last: int, scratch: Pointer, int8: 
                 if int8:
                     meta[V_SCALE * s.page_size] = _round_to_codes(values, s.head_dim)
                 write_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.head_dim, values)
+
+
+def append_before(appending: list[Step], attending: list[Step]) -> list[Step]:
+    """An append, and the attention that reads its keys."""
+    return appending + attending

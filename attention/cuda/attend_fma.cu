@@ -1,7 +1,7 @@
 // Attention in float32 FMA, for any dtype and strides: float32, sm_75, and whatever attend_mma cannot read.
 // A block owns ROWS rows, and each warp four. A tile of 32 keys, then its values, passes through shared
 // memory as float32. A lane owns a key while scoring, and every 32nd channel while weighing.
-#include "block.cuh"
+#include "grid.cuh"
 
 constexpr int WARPS = THREADS / 32, WARP_ROWS = ROWS / WARPS, KEYS = 32;
 
@@ -28,6 +28,7 @@ DEVICE void stage(const Store& s, const Block& b, bool values, int base, Shared&
 }
 
 KERNEL __launch_bounds__(THREADS) attend_fma(const PlanArgs p) {
+  follow_previous_kernel();
   const AttendArgs& a = p.call;
   const Block b = find_block(p, ROWS);
   if (b.rows <= 0) return;

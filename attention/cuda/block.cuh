@@ -1,18 +1,9 @@
-// What the attention kernels share: which rows and keys a block owns, its logits, and where its results go.
+// What the attention kernels share: the rows and keys that a block owns, its logits, and where its results go.
 //
-// A row is a (token, query head) of one key head, so grouped heads share every load of keys and values. With
-// too few blocks to fill the GPU, keys are cut at multiples of `span`; each piece leaves a softmax state in
-// `parts`, and the fold kernel merges them in order.
+// A row is a (token, query head) of one key head, so grouped heads share every load of keys and values.
 #pragma once
 #include "args.cuh"
 #include "softmax.cuh"
-
-struct PlanArgs {
-  AttendArgs call;
-  i64 rows, blocks;  // the most rows of a sequence and key head, and the blocks that cover them
-  i64 splits, span;
-  float* parts;  // (sequence, key head, split, row, 2 + head_dim); null if keys are not split
-};
 
 struct Keys {
   int lo, hi;
@@ -22,7 +13,7 @@ struct Block {
   Line line;
   int index, head, first, rows;  // the sequence, the key head, and the rows
   Keys keys;
-  float* parts;
+  float* parts;  // where its rows leave their states if it has only a split of their keys, or null
 };
 
 DEVICE Keys visible(const AttendArgs& a, const Line& line, int token) {
@@ -30,22 +21,17 @@ DEVICE Keys visible(const AttendArgs& a, const Line& line, int token) {
   return {a.scoring.window ? (int)greater(hi - a.scoring.window, 0ll) : 0, hi};
 }
 
-// The last rows of every head come first: under a causal mask they take longest.
-DEVICE Block find_block(const PlanArgs& p, int height) {
-  const AttendArgs& a = p.call;
-  unsigned each = gridDim.x / (unsigned)p.blocks, part = blockIdx.x % each, pair = part / (unsigned)p.splits;
-  int group = a.group, split = part % (unsigned)p.splits;
-  Block b;
-  b.index = pair / (unsigned)a.store.n_kv_heads, b.head = pair % (unsigned)a.store.n_kv_heads;
-  b.line = ((const Line*)a.sequences)[b.index];
-  b.first = (p.blocks - 1 - blockIdx.x / each) * height, b.rows = lesser(height, b.line.queries * group - b.first);
-  b.keys = {visible(a, b.line, b.first / group).lo, visible(a, b.line, (b.first + b.rows - 1) / group).hi};
-  b.parts = p.parts ? p.parts + (part * p.rows + b.first) * (2 + a.store.head_dim) : nullptr;
-  if (p.parts) {
-    i64 start = (b.keys.lo / p.span + split) * p.span;
-    b.keys = {(int)greater((i64)b.keys.lo, lesser(start, (i64)b.keys.hi)), (int)lesser((i64)b.keys.hi, start + p.span)};
-  }
-  return b;
+// The keys that any of the block's rows can see.
+DEVICE Keys visible_to_any(const AttendArgs& a, const Block& b) {
+  int group = a.group;
+  return {visible(a, b.line, b.first / group).lo, visible(a, b.line, (b.first + b.rows - 1) / group).hi};
+}
+
+// The block's keys that all of its rows can see.
+DEVICE Keys visible_to_all(const AttendArgs& a, const Block& b) {
+  int group = a.group;
+  return {greater(visible(a, b.line, (b.first + b.rows - 1) / group).lo, b.keys.lo),
+          lesser(visible(a, b.line, b.first / group).hi, b.keys.hi)};
 }
 
 struct Query {

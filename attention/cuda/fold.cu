@@ -1,12 +1,13 @@
 // Merges the splits of the keys, in order. A block owns a row, and a thread a channel.
-#include "block.cuh"
+#include "grid.cuh"
 
 KERNEL __launch_bounds__(THREADS) fold(const PlanArgs p) {
+  follow_previous_kernel();
   const AttendArgs& a = p.call;
   unsigned pair = blockIdx.x / (unsigned)p.rows, heads = a.store.n_kv_heads;
   int row = blockIdx.x % (unsigned)p.rows, width = 2 + a.store.head_dim;
   Block b = {((const Line*)a.sequences)[pair / heads], (int)(pair / heads), (int)(pair % heads)};
-  if (row >= b.line.queries * a.group) return;
+  if (row >= rows_of(p, b.line)) return;
   for (int d = threadIdx.x; d < a.store.head_dim; d += THREADS) {
     Softmax state;
     float weighted = 0;

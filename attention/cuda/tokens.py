@@ -23,17 +23,21 @@ class DescribeLaunch(NamedTuple):
     parts: int  # blocks for each sequence
 
 
-_APPEND = Kernel("attention", "append", AppendLaunch, 128)
+_NARROW_APPEND, _WIDE_APPEND = (
+    Kernel("attention", "append", AppendLaunch, 128, 0, (("CHANNELS", of_a_lane),), starts_early=True)
+    for of_a_lane in (4, 8)
+)
 _DESCRIBE = Kernel("attention", "describe", DescribeLaunch, 256, shared_bytes=16)
 _ROTATE = Kernel("attention", "rotate_heads", RotateArgs, 128)
-KERNELS = [_APPEND, _DESCRIBE, _ROTATE]
+KERNELS = [_NARROW_APPEND, _WIDE_APPEND, _DESCRIBE, _ROTATE]
 
 
 def append(args: AppendArgs, batch: int) -> list[Launch]:
     """One long sequence among many short ones must not cost a warp for each token that the others lack."""
     pairs = batch * args.store.n_kv_heads
     turn = min(args.tokens, max(APPEND_WARPS // max(pairs, 1), 256))
-    return _APPEND.over(WARP * pairs * turn, AppendLaunch(args, batch, turn))
+    kernel = _NARROW_APPEND if args.store.head_dim <= 4 * WARP else _WIDE_APPEND
+    return kernel.over(WARP * pairs * turn, AppendLaunch(args, batch, turn))
 
 
 def describe(args: DescribeArgs) -> list[Launch]:

@@ -16,7 +16,7 @@ from octavo.attention.rotary import Rotary
 from octavo.core.device import Device, Step, Workspace
 from octavo.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from octavo.core.records import Array, Heads
-from octavo.quant.linear import linear_steps
+from octavo.quant.linear import linear_steps, output_width
 from octavo.transformer.layer import Layer
 from octavo.transformer.norms import Norm
 
@@ -88,96 +88,105 @@ class Blocks:
     def steps(
         self, workspace: Workspace, hidden: Array, batch: Batch, kept: Kept | None = None
     ) -> list[Step]:
-        dtype = self.working_dtype(workspace.device, batch.cache_dtype)
-        tokens = len(hidden)
-        qkv = workspace.array("qkv", (tokens, (self.n_heads + 2 * self.n_kv_heads) * self.head_dim), dtype)
-        attended = workspace.array("attended", (tokens, self.n_heads * self.head_dim), dtype)
-        normed = workspace.array("normed", hidden.shape, dtype)
-        steps = []
-        for index, (layer, scoring, store) in enumerate(
-            zip(self.layers, self.scorings, batch.stores, strict=True)
-        ):
-            if self.n_heads:  # a share of an uneven split may have none
-                steps += self._enter(workspace, layer, "attn_norm", hidden, normed, "qkv", qkv, None)
-                steps += self._attend(workspace, layer, qkv, attended, store, scoring, batch)
+        """One pass over `hidden`, the (tokens, d_model) residual stream."""
+        plan = _Planner(self, workspace, batch)
+        for index, layer in enumerate(self.layers):
+            qkv = plan.project(layer, "attn_norm", hidden, "qkv")
+            attended = plan.attend(index, qkv)
             if kept is not None and index == len(self.layers) - 1:
-                if not (tokens := len(kept.hidden)):
-                    break
-                picked = workspace.array("picked", (tokens, attended.shape[1]), dtype)
-                for source, target in ((hidden, kept.hidden), (attended, picked))[: 1 + bool(self.n_heads)]:
-                    steps += Norm().steps(workspace.device, source, target, picks=kept.picks)
-                hidden, attended, normed = kept.hidden, picked, normed[:tokens]
-            steps += self._leave(workspace, layer, "attn_norm", attended, "out", hidden)
-            inner = workspace.array("inner", (tokens, layer["down"].shape[1]), dtype)
-            if inner.size:
-                steps += self._enter(
-                    workspace, layer, "ffn_norm", hidden, normed, "up", inner, self.activation
-                )
-            steps += self._leave(workspace, layer, "ffn_norm", inner, "down", hidden)
-        return steps
+                hidden, attended = plan.keep(kept, hidden, attended)
+            plan.add(layer, attended, "out", hidden, "attn_norm")
+            inner = plan.project(layer, "ffn_norm", hidden, "up", self.activation)
+            plan.add(layer, inner, "down", hidden, "ffn_norm")
+        return plan.steps
+
+
+class _Planner:
+    """The parts of a block. Each appends its steps, and returns the buffer that they write.
+
+    There may be nothing to do: a share of an uneven split can have no heads or no columns, and a pass can
+    keep no tokens.
+    """
+
+    def __init__(self, blocks: Blocks, workspace: Workspace, batch: Batch) -> None:
+        self.steps: list[Step] = []
+        self._blocks = blocks
+        self._workspace = workspace
+        self._device = workspace.device
+        self._batch = batch
+        self._dtype = blocks.working_dtype(workspace.device, batch.cache_dtype)
+
+    def _buffer(self, name: str, tokens: int, width: int) -> Array:
+        return self._workspace.array(name, (tokens, width), self._dtype)
 
     def _norm(self, layer: Layer, name: str) -> Norm:
-        return Norm(self.norm.kind, self.norm.eps, layer.get(name), layer.get(f"{name}_bias"))
+        return self._blocks.norm._replace(weight=layer.get(name), bias=layer.get(f"{name}_bias"))
 
-    def _enter(
-        self,
-        workspace: Workspace,
-        layer: Layer,
-        norm: str,
-        hidden: Array,
-        normed: Array,
-        name: str,
-        out: Array,
-        activation: str | None,
-    ) -> list[Step]:
-        """From the residual stream into a sublayer."""
-        steps = (self._norm(layer, norm) if self.pre_norm else Norm()).steps(workspace.device, hidden, normed)
-        bias = layer.get(f"{name}_bias")
-        return steps + linear_steps(
-            workspace, normed, layer[name], out, bias=bias, activation=activation, precision=self.precision
-        )
+    def project(
+        self, layer: Layer, norm: str, hidden: Array, weight: str, activation: str | None = None
+    ) -> Array:
+        """activation(norm(hidden) @ weight.T + bias). A post-norm block has no norm here."""
+        out = self._buffer(weight, len(hidden), output_width(weight, layer[weight].shape[0], activation))
+        if out.size:
+            normed = self._buffer("normed", *hidden.shape)
+            product = linear_steps(
+                self._workspace,
+                normed,
+                layer[weight],
+                out,
+                bias=layer.get(f"{weight}_bias"),
+                activation=activation,
+                precision=self._blocks.precision,
+            )
+            first = self._norm(layer, norm) if self._blocks.pre_norm else Norm()
+            self.steps += first.before(self._device, hidden, normed, product)
+        return out
 
-    def _attend(
-        self,
-        workspace: Workspace,
-        layer: Layer,
-        qkv: Array,
-        out: Array,
-        store: Store,
-        scoring: Scoring,
-        batch: Batch,
-    ) -> list[Step]:
-        first_k, first_v = self.n_heads * self.head_dim, (self.n_heads + self.n_kv_heads) * self.head_dim
+    def attend(self, index: int, qkv: Array) -> Array:
+        """Layer `index`'s attention, which also appends the new keys and values to its cache."""
+        blocks, batch, layer = self._blocks, self._batch, self._blocks.layers[index]
+        first_k = blocks.n_heads * blocks.head_dim
+        first_v = first_k + blocks.n_kv_heads * blocks.head_dim
+        attended = self._buffer("attended", len(qkv), first_k)
+        if not attended.size:
+            return attended
         q, k, v = qkv[:, :first_k], qkv[:, first_k:first_v], qkv[:, first_v:]
-        steps = []
-        for name, part, count in (("q_norm", q, self.n_heads), ("k_norm", k, self.n_kv_heads)):
+        for name, part, n_heads in (("q_norm", q, blocks.n_heads), ("k_norm", k, blocks.n_kv_heads)):
             if name in layer:
-                steps += self._norm(layer, name).steps(workspace.device, part, part, sections=count)
-        q, k, v, out = (part.reshape(1, len(qkv), -1, self.head_dim) for part in (q, k, v, out))
-        scoring = scoring._replace(causal=batch.causal, mask=batch.mask)
-        return steps + attention_steps(
-            workspace, q, k, v, out, None, store, batch.sequences, batch.extent, batch.rope, scoring
+                self.steps += self._norm(layer, name).steps(self._device, part, part, sections=n_heads)
+        q, k, v, out = (part.reshape(1, len(qkv), -1, blocks.head_dim) for part in (q, k, v, attended))
+        scoring = blocks.scorings[index]._replace(causal=batch.causal, mask=batch.mask)
+        store = batch.stores[index]
+        self.steps += attention_steps(
+            self._workspace, q, k, v, out, None, store, batch.sequences, batch.extent, batch.rope, scoring
         )
+        return attended
 
-    def _leave(
-        self, workspace: Workspace, layer: Layer, norm: str, x: Array, name: str, hidden: Array
-    ) -> list[Step]:
-        """From a sublayer back into the residual stream."""
-        leader = self.share is None or self.share.leader
-        steps = linear_steps(
-            workspace,
+    def keep(self, kept: Kept, hidden: Array, attended: Array) -> tuple[Array, Array]:
+        """The rows of both that `kept` picks."""
+        picked = self._buffer("picked", len(kept.hidden), attended.shape[1])
+        for source, target in ((hidden, kept.hidden), (attended, picked)):
+            if target.size:
+                self.steps += Norm().steps(self._device, source, target, picks=kept.picks)
+        return kept.hidden, picked
+
+    def add(self, layer: Layer, x: Array, weight: str, hidden: Array, norm: str) -> None:
+        """hidden = residual_scale * hidden + x @ weight.T + bias, which a post-norm block then normalises."""
+        if not hidden.size:
+            return
+        share = self._blocks.share
+        leader = share is None or share.leader
+        self.steps += linear_steps(
+            self._workspace,
             x,
-            layer[name],
+            layer[weight],
             hidden,
-            bias=layer.get(f"{name}_bias") if leader else None,
+            bias=layer.get(f"{weight}_bias") if leader else None,
             residual=hidden if leader else None,
-            residual_scale=self.residual_scale,
-            precision=self.precision,
+            residual_scale=self._blocks.residual_scale,
+            precision=self._blocks.precision,
         )
-        if self.share is not None:
-            steps.append(partial(self.share.reduce, hidden))
-        return (
-            steps
-            if self.pre_norm
-            else steps + self._norm(layer, norm).steps(workspace.device, hidden, hidden)
-        )
+        if share is not None:
+            self.steps.append(partial(share.reduce, hidden))
+        if not self._blocks.pre_norm:
+            self.steps += self._norm(layer, norm).steps(self._device, hidden, hidden)

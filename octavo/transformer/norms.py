@@ -37,6 +37,10 @@ class Norm(NamedTuple):
     ) -> list[Step]:
         return device.kernels("transformer").norm(self.args(x, out, sections, picks))
 
+    def before(self, device: Device, x: Array, normed: Array, product: list[Step]) -> list[Step]:
+        """This norm of `x`, then a `product` that reads `normed`. If they are fused, that is not written."""
+        return device.kernels("transformer").norm_before(device, self.args(x, normed), product)
+
 
 def rms_norm(x: Any, weight: Any, eps: float = 1e-5) -> Any:
     """x / sqrt(mean(x**2) + eps) * weight along the last axis, in the type and dtype of x."""

@@ -2,6 +2,7 @@
 #include "product.cuh"
 
 KERNEL __launch_bounds__(THREADS) linear_finish(const ProductArgs a) {
+  follow_previous_kernel();
   const Epilogue& e = a.epilogue;
   i64 token = thread_index() / e.width, col = thread_index() % e.width;
   if (token >= a.m) return;

@@ -1,112 +1,265 @@
-// The product for a few tokens, which memory bandwidth limits. A block owns 16 output columns (and their
-// partners, if gated) of TOKENS tokens. Its warps take turns along k, loading weights straight into registers
-// with several tiles in flight, and their sums are added in warp order. With float32 x it uses plain FMA,
-// which also serves precision="exact" and sm_75.
+// The product for up to 64 tokens, which memory bandwidth limits.
+//
+// A piece of work is PANELS panels of output columns, over one split of k. Its weights stream through a ring of
+// cp.async stages, which is filled while the previous kernel is still running. A team of warps owns two of the
+// panels, and its members share each stage's tiles; their sums are added in order at the end of the piece. If k
+// is split, the last block to finish a column block adds the splits, also in order.
+//
+// With up to 16 tokens the grid is persistent, and the ring runs on from one piece into the next. With
+// RESIDENT_BYTES, all of x is kept in shared memory; otherwise each stage has its share of x.
 #include "fragments.cuh"
+#include "input_norm.cuh"
 
-constexpr int WARPS = THREADS / 32;
-constexpr int IN_FLIGHT = !TENSOR_CORES ? 1 + (VECTORS <= 2) : VECTORS > 2 || TOKENS > 8 ? 2 : 4;  // tiles
-static_assert(SHARED_BYTES == WARPS * TOKENS * PANEL * sizeof(float));
+constexpr int WARPS = THREADS / 32, TEAMS = PANELS / 2, MEMBERS = WARPS / TEAMS;
+constexpr int STAGE_K = STAGE_TILES * TILE_K, COLUMNS = PANELS * PANEL, OCTETS = TOKENS / 8;
+constexpr bool PERSISTENT = TOKENS <= 16, SCALED = CODE != DTYPE;
+constexpr int X_PADDING = 64;  // puts the two tokens that a quarter of a warp reads in different banks
+constexpr int X_STRIDE = 2 * STAGE_K + X_PADDING;
 
-struct Operands {
-  Tile tile;
-  float scales[2][2];  // (half of k, row)
+struct Stage {
+  uint4 weights[PANELS][STAGE_TILES * VECTORS * 32];
+  float scales[PANELS][STAGE_K / 32][PANEL];  // of the groups that the stage has
 };
 
-DEVICE Operands load_weights(const ProductArgs& a, i64 panel, int tile, int lane) {
-  const Packed& w = a.weight;
-  Operands o;
-  const u8* at = w.data + panel * w.panel_bytes + (i64)tile * TILE_BYTES + lane * 16;
-  UNROLL for (int v = 0; v < VECTORS; ++v) o.tile.set(v, load_once(at + v * 512));
-  UNROLL for (int half = 0; half < 2; ++half) {
-    int group = lesser((tile * TILE_K + half * 32) >> a.group_bits, (int)w.groups - 1);
-    UNROLL for (int row = 0; row < 2; ++row)
-      o.scales[half][row] = w.scales[(panel * w.groups + group) * PANEL + lane / 4 + 8 * row];
+struct Shared {
+  Stage stages[STAGES];
+  u8 x[RESIDENT_BYTES ? RESIDENT_BYTES : STAGES * TOKENS * X_STRIDE];
+  float warp_sums[2 * WARPS];
+};
+
+// A piece's sums take the place of its last stage or, if no piece follows, of everything.
+using Sums = float[MEMBERS][TOKENS][COLUMNS + 4];
+using Totals = float[2][OCTETS][4];
+
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Sums) <= (PERSISTENT ? sizeof(Stage) : SHARED_BYTES));
+static_assert(STAGE_TILES % MEMBERS == 0 && STAGE_TILES * PANELS * 8 <= THREADS);
+
+struct Piece {
+  int column_block, split, first, stop;  // the last two are tiles
+
+  __device__ __forceinline__ Piece(const ProductArgs& a, unsigned index) {
+    column_block = index / (unsigned)a.splits;
+    split = index % (unsigned)a.splits;
+    first = split * (int)a.split_tiles;
+    stop = lesser(first + (int)a.split_tiles, tile_count(a));
   }
-  return o;
+};
+
+DEVICE int piece_count(const ProductArgs& a) { return a.column_blocks * a.splits; }
+
+// Walks through the stages of a block's pieces, ahead of the arithmetic. A thread copies a part of one panel.
+struct Loader {
+  static constexpr int PARTS = THREADS / PANELS;
+  int index, tile, stop;
+  const u8* weights;
+  const float* scales;
+
+  __device__ __forceinline__ void begin(const ProductArgs& a, int piece_index) {
+    const Piece piece(a, index = piece_index);
+    i64 panel = existing_panel(a, panel_in_slot(a, piece.column_block, threadIdx.x / PARTS, PANELS));
+    tile = piece.first, stop = piece.stop;
+    weights = a.weight.data + panel * a.weight.panel_bytes + threadIdx.x % PARTS * 16;
+    scales = a.weight.scales + panel * a.weight.groups * PANEL + threadIdx.x % 4 * 4;
+  }
+
+  __device__ __forceinline__ bool has_more(const ProductArgs& a) const { return PERSISTENT ? index < piece_count(a) : tile < stop; }
+
+  __device__ __forceinline__ void advance(const ProductArgs& a) {
+    tile += STAGE_TILES;
+    if (PERSISTENT && tile >= stop) begin(a, index + gridDim.x);
+  }
+
+  __device__ __forceinline__ void fetch_weights(const ProductArgs& a, Stage& stage) const {
+    int slot = threadIdx.x / PARTS, part = threadIdx.x % PARTS, vectors = (stop - tile) * VECTORS * 32;
+    const u8* source = weights + (i64)tile * TILE_BYTES;
+    UNROLL for (int i = 0; i < STAGE_TILES * VECTORS * 32; i += PARTS)
+      if (i + part < vectors) copy_async(&stage.weights[slot][i + part], source + 16 * i, true);
+    int bits = a.group_bits;
+    if (SCALED && part / 4 <= (STAGE_K - 1) >> bits) {
+      int group = lesser((tile * TILE_K >> bits) + part / 4, (int)a.weight.groups - 1);
+      copy_async(&stage.scales[slot][part / 4][part % 4 * 4], scales + group * PANEL, true);
+    }
+  }
+
+  __device__ __forceinline__ void fetch_x(const ProductArgs& a, u8* target) const {
+    constexpr int CHUNKS = STAGE_K / 8;
+    int chunk = threadIdx.x % CHUNKS, first = threadIdx.x / CHUNKS, col = tile * TILE_K + 8 * chunk;
+    bool valid = col < (int)a.weight.k;
+    const u8* source = a.x + first * a.x_stride + (valid ? 2 * col : 0);
+    UNROLL for (int token = 0; token < TOKENS; token += THREADS / CHUNKS)
+      if (first + token < (int)a.m) copy_async(target + (first + token) * X_STRIDE + 16 * chunk, source + token * a.x_stride, valid);
+  }
+};
+
+// Asks L2 for the stages after those that the ring has room for, so that memory is busy while the block waits.
+DEVICE void prefetch_stages(const ProductArgs& a) {
+  if (threadIdx.x % WARPS) return;  // a warp's prefetches are issued one by one, so all the warps take some
+  int each = ceil_div((int)a.split_tiles, STAGE_TILES);
+  ROLLED for (int task = threadIdx.x / WARPS; task < a.prefetched_stages * PANELS; task += 32) {
+    int stage = STAGES - 1 + task / PANELS, index = blockIdx.x + stage / each * gridDim.x;
+    const Piece piece(a, index);
+    int tile = piece.first + stage % each * STAGE_TILES, tiles = lesser(piece.stop - tile, STAGE_TILES);
+    if (index >= piece_count(a) || tiles <= 0) continue;
+    i64 panel = existing_panel(a, panel_in_slot(a, piece.column_block, task % PANELS, PANELS));
+    prefetch(a.weight.data + panel * a.weight.panel_bytes + (i64)tile * TILE_BYTES, tiles * TILE_BYTES);
+    int group = tile * TILE_K >> a.group_bits, groups = tiles * TILE_K >> a.group_bits;
+    groups = lesser(groups, (int)a.weight.groups - group);
+    if (SCALED && groups > 0) prefetch(a.weight.scales + (panel * a.weight.groups + group) * PANEL, groups * PANEL * 4);
+  }
 }
 
-// 16 bytes of a token from column `col`; zeros past the ends.
-DEVICE uint4 load_x(const ProductArgs& a, i64 token, int col) {
-  bool valid = token < a.m && (col & ~7) < a.weight.k;
-  return valid ? *(const uint4*)(a.x + token * a.x_stride + (i64)col * item_size(DTYPE)) : uint4{0, 0, 0, 0};
+DEVICE int resident_stride(const ProductArgs& a) { return 2 * TILE_K * tile_count(a) + X_PADDING; }
+
+DEVICE void fetch_all_x(const ProductArgs& a, Shared& shared) {
+  int k = a.weight.k, padded_k = TILE_K * tile_count(a), stride = resident_stride(a);
+  if (a.norm.rows.data) return normalise(a.norm, a.m, k, padded_k, shared.x, stride, shared.warp_sums);
+  ROLLED for (int token = 0; token < a.m; ++token)
+    ROLLED for (int col = 8 * threadIdx.x; col < padded_k; col += 8 * THREADS)
+      copy_async(shared.x + token * stride + 2 * col, a.x + token * a.x_stride + (col < k ? 2 * col : 0), col < k);
 }
 
-#if TENSOR_CORES
-
-using Totals = float[TOKENS / 8][4];
-
-DEVICE void accumulate(const ProductArgs& a, Totals& totals, const Operands& o, i64 token, int col, int lane) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    unsigned fragments[2][4];
-    weight_fragments(o.tile, half, fragments);
-    UNROLL for (int i = 0; i < TOKENS / 8; ++i) {
-      float sums[4] = {};
-      multiply_half(sums, fragments, load_x(a, token + 8 * i + lane / 4, col + 32 * half + lane % 4 * 8));
-      add_scaled(totals[i], sums, o.scales[half]);
+// One tile of the team's two panels, in runs of HALVES halves that share a scale. `x` is the lane's first chunk.
+template <int HALVES>
+DEVICE void accumulate(Totals& totals, const Stage& stage, int team, int tile, const u8* x, int group_bits) {
+  int lane = threadIdx.x % 32;
+  Tile tiles[2];
+  UNROLL for (int p = 0; p < 2; ++p)
+    UNROLL for (int v = 0; v < VECTORS; ++v) tiles[p].set(v, stage.weights[2 * team + p][(tile * VECTORS + v) * 32 + lane]);
+  UNROLL for (int first = 0; first < 2; first += HALVES) {
+    unsigned fragments[2][HALVES][2][4];
+    float scales[2][2];
+    UNROLL for (int p = 0; p < 2; ++p) {
+      UNROLL for (int h = 0; h < HALVES; ++h) weight_fragments(tiles[p], first + h, fragments[p][h]);
+      const float* group = stage.scales[2 * team + p][(tile * TILE_K + 32 * first) >> group_bits];
+      if (SCALED) scales[p][0] = group[lane / 4], scales[p][1] = group[lane / 4 + 8];
+    }
+    UNROLL for (int i = 0; i < OCTETS; ++i) {
+      float sums[2][4] = {};
+      UNROLL for (int h = 0; h < HALVES; ++h) {
+        uint4 chunk = *(const uint4*)(x + 8 * i * X_STRIDE + 64 * (first + h));
+        UNROLL for (int p = 0; p < 2; ++p) multiply_half(SCALED ? sums[p] : totals[p][i], fragments[p][h], chunk);
+      }
+      if (SCALED) UNROLL for (int p = 0; p < 2; ++p) add_scaled(totals[p][i], sums[p], scales[p]);
     }
   }
 }
 
-DEVICE void deposit(const Totals& totals, float* mine, int lane) {
-  UNROLL for (int i = 0; i < TOKENS / 8; ++i)
-    UNROLL for (int c = 0; c < 4; ++c) mine[(8 * i + lane % 4 * 2 + c % 2) * PANEL + lane / 4 + c / 2 * 8] = totals[i][c];
-}
+// A thread finishes one of a piece's columns, for every STEP-th token, a run of them at a time.
+struct Finisher {
+  static constexpr int STEP = THREADS / COLUMNS, COUNT = TOKENS / STEP, RUN = COUNT < 8 ? COUNT : 8;
+  static constexpr bool LOADS_EARLY = COUNT <= 4;  // biases and residuals come with the first stage, given registers
+  int row;      // of the weight
+  bool exists;  // whether the weight has that row
+  bool writes;  // whether the output has that column: a gate writes for its partner
+  Column column;
+  float residuals[RUN] = {};
 
-#else
+  __device__ __forceinline__ Finisher(const ProductArgs& a, const Piece& piece)
+      : row(panel_in_slot(a, piece.column_block, threadIdx.x % COLUMNS / PANEL, PANELS) * PANEL + threadIdx.x % PANEL),
+        exists(row < (a.paired && threadIdx.x % 32 < PANEL ? a.epilogue.width : a.weight.n)),
+        writes(row < a.epilogue.width),
+        column(a.epilogue, writes ? row : 0) {
+    if (LOADS_EARLY) load_residuals(a, threadIdx.x / COLUMNS);
+  }
 
-using Totals = float[TOKENS][2];
+  __device__ __forceinline__ void load_residuals(const ProductArgs& a, int first) {
+    const Matrix& residual = a.epilogue.residual;
+    if (residual.data)
+      load_floats(residuals, residual.dtype, [&](int i) { return element_at(residual, lesser(first + i * STEP, (int)a.m - 1), column.col); });
+  }
 
-DEVICE void accumulate(const ProductArgs& a, Totals& totals, const Operands& o, i64 token, int col, int lane) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    float w[2][8];
-    UNROLL for (int i = 0; i < 16; ++i) w[i / 8][i % 8] = weight_value(o.tile, half, i / 8, i % 8);
-    UNROLL for (int i = 0; i < TOKENS; ++i) {
-      if (token + i >= a.m) break;
-      int first = col + 32 * half + lane % 4 * 8;
-      uint4 low = load_x(a, token + i, first), high = load_x(a, token + i, first + 4);
-      unsigned x[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-      UNROLL for (int row = 0; row < 2; ++row) {
-        float sum = 0;
-        UNROLL for (int j = 0; j < 8; ++j) sum = fmaf(w[row][j], __uint_as_float(x[j]), sum);
-        totals[i][row] = fmaf(sum, o.scales[half][row], totals[i][row]);
+  __device__ __forceinline__ float* partial(const ProductArgs& a, int split, int token) const {
+    return a.sums + (split * a.m + token) * a.weight.n + row;
+  }
+
+  __device__ __forceinline__ float add_members(const Sums& sums, int token) const {
+    float sum = 0;
+    UNROLL for (int member = 0; member < MEMBERS; ++member) sum += sums[member][token][threadIdx.x % COLUMNS];
+    return sum;
+  }
+
+  __device__ __forceinline__ void finish(const ProductArgs& a, const Piece& piece, const Sums& sums) {
+    int m = a.m, mine = threadIdx.x / COLUMNS;
+    if (a.sums) {
+      _Pragma("unroll 4") for (int token = mine; token < m; token += STEP)
+        if (exists) *partial(a, piece.split, token) = add_members(sums, token);
+      if (!a.counters || !arrives_last(a.counters + piece.column_block, a.splits)) return;
+    }
+    ROLLED for (int first = mine; first < m; first += RUN * STEP) {
+      if (!LOADS_EARLY) load_residuals(a, first);
+      float totals[RUN] = {};
+      if (!a.sums) {
+        UNROLL for (int i = 0; i < RUN; ++i) totals[i] = add_members(sums, first + i * STEP);
+      } else if (exists) {
+        _Pragma("unroll 4") for (int split = 0; split < a.splits; ++split)
+          UNROLL for (int i = 0; i < RUN; ++i) totals[i] += load_fresh(partial(a, split, lesser(first + i * STEP, m - 1)));
+      }
+      UNROLL for (int i = 0; i < RUN; ++i) {
+        float partner = __shfl_xor_sync(ALL_LANES, totals[i], PANEL);
+        if (writes && first + i * STEP < m) column.finish(first + i * STEP, totals[i], partner, residuals[i]);
       }
     }
   }
-}
+};
 
-DEVICE void deposit(const Totals& totals, float* mine, int lane) {
-  UNROLL for (int i = 0; i < 2 * TOKENS; ++i) {
-    float sum = lanes_sum<4>(totals[i / 2][i % 2]);
-    if (lane % 4 == 0) mine[i / 2 * PANEL + lane / 4 + i % 2 * 8] = sum;
-  }
-}
+KERNEL __launch_bounds__(THREADS, TOKENS <= 32 ? 2 : 1) linear_stream(const ProductArgs a) {
+  let_next_kernel_start();
+  Shared& shared = *(Shared*)shared_memory();
+  Loader loader;
+  loader.begin(a, blockIdx.x);
+  Loader for_x = loader;
+  ROLLED for (int slot = 0; slot < STAGES - 1 && loader.has_more(a); ++slot, loader.advance(a))
+    loader.fetch_weights(a, shared.stages[slot]);
+  if (RESIDENT_BYTES && blockIdx.x == 0 && threadIdx.x == 0) prefetch_norm(a.norm, a.weight.k);
+  prefetch_stages(a);
+  wait_for_previous_kernel();
+  if (!for_x.has_more(a)) return;
 
-#endif
-
-KERNEL __launch_bounds__(THREADS, 2) linear_stream(const ProductArgs a) {
-  int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  unsigned columns = a.column_blocks, splits = a.splits;
-  int column_block = blockIdx.x % columns, split = blockIdx.x / columns % splits;
-  i64 token = (i64)(blockIdx.x / columns / splits) * TOKENS;
-  int team = pairs_columns(a) ? WARPS / 2 : WARPS;  // the warps that share a panel
-  i64 panel = column_block + warp / team * (a.epilogue.width / PANEL);
-  int stop = lesser((split + 1) * a.split_tiles, (a.weight.k + TILE_K - 1) / TILE_K);
-
-  Totals totals = {};
-  for (int first = split * a.split_tiles + warp % team; first < stop; first += IN_FLIGHT * team) {
-    Operands operands[IN_FLIGHT];
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) operands[i] = load_weights(a, panel, lesser(first + i * team, stop - 1), lane);
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
-      if (first + i * team < stop) accumulate(a, totals, operands[i], token, (first + i * team) * TILE_K, lane);
+  if (RESIDENT_BYTES) fetch_all_x(a, shared);
+  ROLLED for (int slot = 0; slot < STAGES - 1; ++slot) {
+    if (!RESIDENT_BYTES && for_x.has_more(a)) {
+      for_x.fetch_x(a, shared.x + slot * TOKENS * X_STRIDE);
+      for_x.advance(a);
+    }
+    commit_copies();
   }
 
-  float* shared = (float*)shared_memory();  // (warp, token, column)
-  deposit(totals, shared + warp * TOKENS * PANEL, lane);
-  __syncthreads();
-  if (threadIdx.x < TOKENS * PANEL) {
-    float sum = 0, up = 0;
-    UNROLL for (int w = 0; w < WARPS; ++w) (w < team ? sum : up) += shared[w * TOKENS * PANEL + threadIdx.x];
-    emit(a, split, token + threadIdx.x / PANEL, (i64)column_block * PANEL + threadIdx.x % PANEL, sum, up);
+  int warp = threadIdx.x / 32, lane = threadIdx.x % 32, team = warp % TEAMS, member = warp / TEAMS;
+  // Tokens past the last give sums that are dropped. Resident x has no rows for them, so they repeat the last.
+  const u8* lane_x = shared.x + lane % 4 * 16 + (RESIDENT_BYTES ? lesser(lane / 4, (int)a.m - 1) * resident_stride(a) : lane / 4 * X_STRIDE);
+  int slot = STAGES - 1;  // of the stage that was multiplied last
+  ROLLED for (int index = blockIdx.x; index < piece_count(a); index += gridDim.x) {
+    const Piece piece(a, index);
+    Finisher early(a, piece);  // compiled away if it is not used
+    Totals totals = {};
+    ROLLED for (int first = piece.first; first < piece.stop; first += STAGE_TILES) {
+      wait_for_copies<STAGES - 2>();
+      __syncthreads();  // this stage has landed for all, and all are done with the one that is refilled
+      if (loader.has_more(a)) {
+        loader.fetch_weights(a, shared.stages[slot]);
+        if (!RESIDENT_BYTES) loader.fetch_x(a, shared.x + slot * TOKENS * X_STRIDE);
+        loader.advance(a);
+      }
+      commit_copies();
+      slot = slot == STAGES - 1 ? 0 : slot + 1;
+      const u8* x = lane_x + (RESIDENT_BYTES ? 2 * TILE_K * first : slot * TOKENS * X_STRIDE);
+      UNROLL for (int i = 0; i < STAGE_TILES; i += MEMBERS) {
+        int tile = i + member;
+        if (first + tile >= piece.stop) break;
+        if (SCALED && a.group_bits == 5) accumulate<1>(totals, shared.stages[slot], team, tile, x + 2 * TILE_K * tile, 5);
+        else accumulate<2>(totals, shared.stages[slot], team, tile, x + 2 * TILE_K * tile, a.group_bits);
+      }
+    }
+
+    __syncthreads();  // all are done with the stage that the sums overwrite
+    Sums& sums = *(Sums*)&shared.stages[PERSISTENT ? slot : 0];
+    UNROLL for (int p = 0; p < 2; ++p)
+      UNROLL for (int i = 0; i < OCTETS; ++i)
+        UNROLL for (int c = 0; c < 4; ++c)
+          sums[member][8 * i + lane % 4 * 2 + c % 2][(2 * team + p) * PANEL + lane / 4 + c / 2 * 8] = totals[p][i][c];
+    __syncthreads();
+    if (Finisher::LOADS_EARLY) early.finish(a, piece, sums);
+    else Finisher(a, piece).finish(a, piece, sums);
+    if (!PERSISTENT) break;
   }
 }

@@ -1,4 +1,5 @@
-// The product for many tokens, which the tensor cores limit. A block owns 128 output columns of TOKENS
+// The product for many tokens, which the tensor cores limit.
+// A block owns 128 output columns of TOKENS
 // tokens, and each of its four warps 64 columns of half the tokens. Tiles of 64 along k come through a ring
 // of cp.async stages. Weights are copied in fragment order, and x is swizzled so that the 16-byte loads of a
 // quarter warp, two tokens by four chunks, cover all 32 banks.
@@ -20,7 +21,7 @@ DEVICE int swizzled(int token, int chunk) { return chunk ^ token % 2 * 4; }
 // The weight panel in slot `slot` of a block. Past the end it repeats the last, whose sums are dropped.
 DEVICE i64 panel_in(const ProductArgs& a, int column_block, int slot) {
   i64 panel = (i64)column_block * PANELS + slot;
-  if (pairs_columns(a)) panel = (i64)column_block * (PANELS / 2) + slot % (PANELS / 2) + slot / (PANELS / 2) * (a.epilogue.width / PANEL);
+  if (a.paired) panel = (i64)column_block * (PANELS / 2) + slot % (PANELS / 2) + slot / (PANELS / 2) * (a.epilogue.width / PANEL);
   return lesser(panel, (a.weight.n - 1) / PANEL);
 }
 
@@ -73,7 +74,7 @@ DEVICE void accumulate(float (&totals)[WARP_PANELS][OCTETS][4], const Stage& sta
 DEVICE void write_sums(const ProductArgs& a, const float* sums, int split, i64 first_token, int column_block) {
   constexpr int RUN = 8;
   const Epilogue& e = a.epilogue;
-  bool paired = pairs_columns(a);
+  bool paired = a.paired;
   int step = paired ? 2 : 1, width = THREADS / step, tokens = lesser(a.m - first_token, (i64)TOKENS);
   i64 col = (i64)column_block * width + threadIdx.x % width;
   const float* mine = sums + threadIdx.x % width;
@@ -96,12 +97,13 @@ DEVICE void write_sums(const ProductArgs& a, const float* sums, int split, i64 f
 }
 
 KERNEL __launch_bounds__(THREADS) linear_tiled(const ProductArgs a) {
+  follow_previous_kernel();
   Stage* stages = (Stage*)shared_memory();
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   unsigned columns = a.column_blocks, splits = a.splits;
   int column_block = blockIdx.x % columns, split = blockIdx.x / columns % splits;
   i64 first_token = (i64)(blockIdx.x / columns / splits) * TOKENS;
-  int first = split * a.split_tiles, count = lesser(a.split_tiles, (a.weight.k + TILE_K - 1) / TILE_K - first);
+  int first = split * a.split_tiles, count = lesser(a.split_tiles, (i64)tile_count(a) - first);
 
   i64 panel = panel_in(a, column_block, threadIdx.x / 16), copied_token = first_token + threadIdx.x / 8;
   const Loader loader{a.x + copied_token * a.x_stride + threadIdx.x % 8 * 16,

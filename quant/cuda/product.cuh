@@ -1,4 +1,4 @@
-// What the two product kernels share: their arguments, the "cuda" layout, and the epilogue.
+// What the product kernels share: their arguments, the "cuda" layout, and the epilogue.
 //
 // Weights are the A operand of mma and tokens the columns of B, so a batch of 8 wastes nothing. Codes widen
 // to 16-bit floats exactly, and a group's float32 sum is multiplied by its float32 scale: no weight is rounded.
@@ -7,16 +7,38 @@
 
 constexpr int TILE_K = 64;
 
+// A norm that the product applies to float32 rows as it reads them, in place of reading x.
+struct InputNorm {
+  Matrix rows, weight, bias;
+  alignas(8) float eps;
+  i64 centred;
+};
+
 struct ProductArgs {
   u8* x;  // rows are aligned to 16 bytes, and readable up to k rounded up to 8
   i64 x_stride, m;
   Packed weight;
   Epilogue epilogue;
-  float* sums;  // (split, m, n), for the finishing kernel; if null, the product applies the epilogue itself
+  float* sums;    // (split, m, n); if null, the product applies the epilogue to its own sums
+  int* counters;  // of the splits that have finished each column block; if null, linear_finish adds them
   i64 splits, split_tiles;  // of k
   i64 column_blocks;
+  i64 paired;      // whether a block owns gate columns together with their partners
   i64 group_bits;  // log2 of the group size; 31 if a row has one scale
+  i64 prefetched_stages;
+  InputNorm norm;
 };
+
+DEVICE int tile_count(const ProductArgs& a) { return ceil_div((int)a.weight.k, TILE_K); }
+
+// The panel in one of the `slots` that a column block has. If they are paired, gates and partners alternate.
+DEVICE int panel_in_slot(const ProductArgs& a, int column_block, int slot, int slots) {
+  if (!a.paired) return column_block * slots + slot;
+  return column_block * (slots / 2) + slot / 2 + slot % 2 * (int)(a.epilogue.width / PANEL);
+}
+
+// Slots past the weight's end read its last panel again, and their sums are dropped.
+DEVICE i64 existing_panel(const ProductArgs& a, int panel) { return lesser(panel, (int)(a.weight.n - 1) / PANEL); }
 
 DEVICE float activate(float x, int activation) {
   if (activation == IDENTITY) return x;
@@ -48,9 +70,6 @@ struct Column {
 DEVICE void finish(const Epilogue& e, i64 token, i64 col, float sum, float up) {
   Column(e, col).finish(token, sum, up, e.residual.data ? load(e.residual, token, col) : 0.f);
 }
-
-// Whether a block owns gate columns together with their partners.
-DEVICE bool pairs_columns(const ProductArgs& a) { return !a.sums && a.epilogue.activation >= SWIGLU; }
 
 DEVICE void emit(const ProductArgs& a, i64 split, i64 token, i64 col, float sum, float up) {
   if (token >= a.m || col >= (a.sums ? a.weight.n : a.epilogue.width)) return;

@@ -1,67 +1,63 @@
-"""Choosing and launching the product's kernels."""
+"""Choosing the product's kernel, and dividing the work among its blocks."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from octavo.core.arithmetic import ceil_div, round_up
 from octavo.core.cuda.launch import TENSOR_CORES, Kernel, Launch
 from octavo.core.device import Workspace
-from octavo.core.dtypes import BF16, BITS, CODES, F16, F32, FLOAT32, I4, I8
-from octavo.core.records import Array, Bytes, Floats, Matrix, matrix
+from octavo.core.dtypes import BF16, BITS, CODES, F32, FLOAT32
+from octavo.core.records import Array, Matrix, matrix
 from octavo.quant.args import SWIGLU, Epilogue, Packed
-from octavo.quant.layouts import K_UNIT, PANEL, round_up
+from octavo.quant.cuda import product_kernels as kernels
+from octavo.quant.cuda.product_kernels import TILE_K, InputNorm, ProductArgs, StreamShape
+from octavo.quant.layouts import PANEL
 
-TILE_K = K_UNIT["cuda"]
-STREAM_WARPS = 8
-TILED_COLUMNS, TILED_STAGES = 128, 3
+PREFETCHED_STAGES = 6  # that a streaming block asks L2 for before the previous kernel has ended
 
 
-class ProductArgs(NamedTuple):
-    x: Bytes
-    x_stride: int
-    m: int
+class Product(NamedTuple):
+    """One product to be planned. The kernels can read `x` in place."""
+
+    workspace: Workspace
+    x: Array
     weight: Packed
+    code: int
     epilogue: Epilogue
-    sums: Floats
-    splits: int
-    split_tiles: int
-    column_blocks: int
-    group_bits: int
 
+    @property
+    def gpu(self) -> Any:
+        return self.workspace.device
 
-class StageArgs(NamedTuple):
-    x: Matrix
-    out: Matrix
-    m: int
-    k: int
-    padded: int
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.weight.k, TILE_K)
 
+    def divided(self, columns: int, splits: int, unit: int = 1, adds_splits: bool = False) -> ProductArgs:
+        """The arguments for blocks of `columns`, with k in at most `splits` runs of whole `unit`s of tiles.
 
-def _product(code: int, dtype: int, tokens: int) -> Kernel:
-    defines = (("CODE", code), ("DTYPE", dtype), ("TOKENS", tokens))
-    if tokens <= 16:
-        name, threads, shared = "linear_stream", 32 * STREAM_WARPS, 4 * STREAM_WARPS * tokens * PANEL
-    else:
-        stage = 2 * TILE_K * tokens + TILED_COLUMNS * (TILE_K * BITS[code] // 8 + 8)
-        name, threads, shared = (
-            "linear_tiled",
-            128,
-            max(TILED_STAGES * stage, 4 * tokens * (TILED_COLUMNS + 4)),
+        A kernel that `adds_splits` needs no linear_finish after it.
+        """
+        weight, epilogue, m = self.weight, self.epilogue, len(self.x)
+        split_tiles = round_up(max(ceil_div(self.tiles, max(splits, 1)), 1), unit)
+        splits = max(ceil_div(self.tiles, split_tiles), 1)
+        gated = epilogue.activation >= SWIGLU
+        partners_apart = gated and epilogue.width % PANEL != 0  # in different lanes of their panels
+        finishes = not partners_apart and (adds_splits or splits == 1)
+        paired = gated and finishes
+        column_blocks = (
+            ceil_div(epilogue.width, max(columns // 2, PANEL)) if paired else ceil_div(weight.n, columns)
         )
-    kernel = Kernel("quant", name, ProductArgs, threads, shared, defines)
-    return kernel if dtype == F32 else kernel._replace(least_arch=TENSOR_CORES)
-
-
-_TOKENS = (8, 16, 64, 112)  # a block's; at 128 the accumulators and the unpacked weights spill
-_PRODUCTS = {(code, F32, 8): _product(code, F32, 8) for code in BITS} | {
-    (code, dtype, tokens): _product(code, dtype, tokens)
-    for dtype in (F16, BF16)
-    for code in (I8, I4, dtype)
-    for tokens in _TOKENS
-}
-_STAGE = Kernel("quant", "stage", StageArgs, 256)
-_FINISH = Kernel("quant", "linear_finish", ProductArgs, 256)
-KERNELS = [*_PRODUCTS.values(), _STAGE, _FINISH]
+        sums = counters = None
+        if splits > 1 or not finishes:
+            sums = self.workspace.array("sums", (splits, m, weight.n), np.float32)
+            counters = self.workspace.counters(column_blocks) if finishes else None
+        group_bits = weight.group.bit_length() - 1 if weight.groups > 1 else 31
+        return ProductArgs(
+            self.x, self.x.strides[0], m, weight, epilogue, sums, counters,
+            splits, split_tiles, column_blocks, paired, group_bits,
+        )  # fmt: skip
 
 
 def linear(
@@ -69,35 +65,84 @@ def linear(
 ) -> list[Launch]:
     gpu: Any = workspace.device
     (m, k), dtype = x.shape, CODES[x.dtype]
-    if exact or gpu.arch < TENSOR_CORES or (code, dtype, 16) not in _PRODUCTS:
-        dtype, tokens = F32, 8
-    else:
-        tall = weight.group > 32 and 8 * round_up(m, 112) <= 9 * round_up(m, 64)  # unless it wastes more
-        tokens = 8 if m <= 8 else 16 if m <= 16 else 112 if tall else 64
-    kernel = _PRODUCTS[code, dtype, tokens]
+    if exact or gpu.arch < TENSOR_CORES or k == 0 or (code, dtype) not in kernels.TENSOR_CORE_TYPES:
+        dtype = F32
 
     launches = []
     aligned = k % 8 == 0 and x.strides[1] == x.dtype.itemsize and (gpu.address(x) | x.strides[0]) % 16 == 0
     if not aligned or CODES[x.dtype] != dtype:
         staged = workspace.array("staged", (m, round_up(k, 8)), FLOAT32 if dtype == F32 else x.dtype)
-        launches += _STAGE.over(staged.size, StageArgs(matrix(x), matrix(staged), m, k, staged.shape[1]))
+        args = kernels.StageArgs(matrix(x), matrix(staged), m, k, staged.shape[1])
+        launches += kernels.STAGE.over(staged.size, args)
         x = staged
 
-    # Split k until every multiprocessor has work, while each warp keeps enough tiles to hide its latency.
-    columns, fewest_tiles = (PANEL, 4 * STREAM_WARPS) if tokens <= 16 else (TILED_COLUMNS, 8)
-    column_blocks, token_blocks, tiles = -(-weight.n // columns), -(-m // tokens), -(-k // TILE_K)
-    splits = max(min(gpu.multiprocessors // (column_blocks * token_blocks), tiles // fewest_tiles), 1)
-    split_tiles = max(-(-tiles // splits), 1)
-    splits = max(-(-tiles // split_tiles), 1)
-    gated = epilogue.activation >= SWIGLU
-    sums = None
-    if splits > 1 or (gated and epilogue.width % PANEL):  # or a column's partner is in another lane
-        sums = workspace.array("sums", (splits, m, weight.n), np.float32)
-    elif gated:
-        column_blocks = -(-epilogue.width // max(columns // 2, PANEL))
-    group_bits = weight.group.bit_length() - 1 if weight.groups > 1 else 31
-    args = ProductArgs(
-        x, x.strides[0], m, weight, epilogue, sums, splits, split_tiles, column_blocks, group_bits
+    product = Product(workspace, x, weight, code, epilogue)
+    if dtype == F32:
+        return launches + _in_blocks(product, kernels.fma_kernel(code), PANEL, kernels.FMA_TOKENS, 32)
+    if shape := _stream_shape(product):
+        return launches + streamed(product, shape, _stream_splits(product, shape))
+    # At 128 tokens the kernel would spill. The taller tile serves unless it wastes more.
+    tokens = 112 if weight.group > 32 and 8 * round_up(m, 112) <= 9 * round_up(m, 64) else 64
+    return launches + _in_blocks(
+        product, kernels.tiled_kernel(code, dtype, tokens), kernels.TILED_COLUMNS, tokens, 8
     )
-    launches += kernel.over(column_blocks * splits * token_blocks, args, per_block=1)
-    return launches if sums is None else launches + _FINISH.over(m * epilogue.width, args)
+
+
+def with_norm(device: Any, launches: list[Launch], norm: InputNorm) -> list[Launch] | None:
+    """A product's launches, changed to take `norm` in place of x; None if its kernel cannot."""
+
+    def moves_in_quads(array: Matrix) -> bool:
+        if array.data is None:
+            return True
+        aligned = (device.address(array.data) | array.row_stride) % 16 == 0
+        return aligned and array.dtype <= BF16 and 8 * array.col_stride == BITS[array.dtype]
+
+    kernel, blocks, args = launches[0]
+    if not dict(kernel.defines).get("RESIDENT_BYTES") or not all(map(moves_in_quads, norm[:3])):
+        return None
+    if (
+        norm.rows.dtype != F32 or norm.eps < 1e-30
+    ):  # the kernel sums squares in float32, where tiny ones vanish
+        return None
+    assert isinstance(args, ProductArgs)
+    return [Launch(kernel, blocks, args._replace(norm=norm)), *launches[1:]]
+
+
+def _launches(kernel: Kernel, blocks: int, args: ProductArgs) -> list[Launch]:
+    launches = kernel.over(blocks, args, per_block=1)
+    if args.sums is not None and args.counters is None:
+        launches += kernels.FINISH.over(args.m * args.epilogue.width, args)
+    return launches
+
+
+def _in_blocks(
+    product: Product, kernel: Kernel, columns: int, tokens: int, fewest_tiles: int
+) -> list[Launch]:
+    """A block for each tile of the output. k is split until the GPU is full, down to `fewest_tiles`."""
+    token_blocks = ceil_div(len(product.x), tokens)
+    blocks = ceil_div(product.weight.n, columns) * token_blocks
+    args = product.divided(columns, min(product.gpu.multiprocessors // blocks, product.tiles // fewest_tiles))
+    return _launches(kernel, args.column_blocks * args.splits * token_blocks, args)
+
+
+def _stream_shape(product: Product) -> StreamShape | None:
+    m = len(product.x)
+    x_bytes = m * (2 * TILE_K * product.tiles + kernels.X_PADDING)
+    for shape in kernels.STREAM_SHAPES[BITS[product.code]]:
+        if m <= shape.tokens and (not shape.resident_bytes or x_bytes <= shape.resident_bytes):
+            return shape
+    return None
+
+
+def _stream_splits(product: Product, shape: StreamShape) -> int:
+    column_blocks = ceil_div(product.weight.n, PANEL * shape.panels)
+    return min(product.gpu.multiprocessors // column_blocks, product.tiles // (4 * shape.stage_tiles))
+
+
+def streamed(product: Product, shape: StreamShape, splits: int) -> list[Launch]:
+    args = product.divided(PANEL * shape.panels, splits, shape.stage_tiles, adds_splits=True)
+    kernel = kernels.stream_kernel(product.code, CODES[product.x.dtype], shape)
+    # A persistent grid has a block on every multiprocessor, idle or not: a free one would take two blocks of
+    # the next kernel, and finish it late.
+    blocks = product.gpu.multiprocessors if shape.tokens <= 16 else args.column_blocks * args.splits
+    return _launches(kernel, blocks, args._replace(prefetched_stages=PREFETCHED_STAGES))

@@ -9,7 +9,10 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from octavo.core.cache import directories, folder_path
+from filelock import FileLock
+
+from octavo.core.cache import directories
+from octavo.core.cuda.compiler import sources
 from octavo.core.records import leaves
 
 HERE = Path(__file__).parent
@@ -54,20 +57,24 @@ def _library(files, main, options):
     """A shared library from `files` (name -> text), cached on their contents."""
     digest = hashlib.sha256(repr((sorted(files.items()), main, options)).encode()).hexdigest()[:24]
     path = directories()[-1] / "emulator" / f"{digest}.so"
-    if not path.exists():
-        if shutil.which("g++") is None:
-            raise BuildError("the CUDA emulator needs g++ 12 or later")
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            for name, text in files.items():
-                Path(folder, name).write_text(text)
-            done = subprocess.run(
-                [*COMMON, *options, main, "-o", "out.so"], cwd=folder, capture_output=True, text=True
-            )
-            if done.returncode:
-                raise BuildError(done.stderr)
-            os.replace(Path(folder, "out.so"), path)
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # so that parallel workers build it once
+        if not path.exists():
+            _compile(files, main, options, path)
     return str(path)
+
+
+def _compile(files, main, options, path):
+    if shutil.which("g++") is None:
+        raise BuildError("the CUDA emulator needs g++ 12 or later")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(text)
+        command = [*COMMON, *options, main, "-o", "out.so"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            raise BuildError(done.stderr)
+        os.replace(Path(folder, "out.so"), path)
 
 
 @cache
@@ -85,13 +92,6 @@ def machine():
     return library
 
 
-def sources(kernel):
-    """The kernel's own file and every header that it could include."""
-    folders = [folder_path(folder) / "cuda" for folder in ("core", kernel.folder)]
-    paths = [*(path for folder in folders for path in folder.glob("*.cuh")), folders[1] / f"{kernel.name}.cu"]
-    return {path.name: path.read_text() for path in paths}
-
-
 def _entry(kernel):
     """The launch stub, which also holds the Python record and the C++ struct to the same layout."""
     slots = list(leaves(kernel.record))
@@ -106,7 +106,8 @@ def _entry(kernel):
         same += f" && std::is_same_v<decltype(Args().{name}), {C_TYPES[kind]}>"
         lines.append(f'static_assert({same}, "the record and the struct differ at {name}");')
     lines.append(f'extern "C" const int argument_bytes = sizeof(Args), threads = {kernel.threads};')
-    call = f"Args a; memcpy(&a, bytes, sizeof a); {kernel.name}(a);"
+    start = "machine::start_early();" if kernel.starts_early else ""
+    call = f"Args a; memcpy(&a, bytes, sizeof a); {start} {kernel.name}(a);"
     lines.append(
         f'extern "C" __attribute__((no_sanitize_address)) void entry(const void* bytes) {{ {call} }}'
     )

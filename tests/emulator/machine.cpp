@@ -16,6 +16,7 @@
 #include <deque>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 namespace machine {
@@ -27,17 +28,18 @@ namespace {
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 64 << 10, MAX_SHARED = 228 << 10, POISON = 0xFF;  // NaN in any float
 
 enum State { RUNNABLE, AT_BARRIER, IN_WARP, FINISHED };
-enum Operation { SHUFFLE, MMA, LOAD_MATRICES };
+enum Operation { SHUFFLE, MMA, LOAD_MATRICES, WARP_BARRIER };
 
 struct Copy {
   char* target;
   const char* source;  // null for zeros
-  int group;
+  int bytes, group;
 };
 
 struct Fiber {
   jmp_buf context;
   bool started;
+  bool early;  // the previous kernel may still be running
   State state;
   std::deque<Copy> copies;
   int groups;  // committed so far
@@ -50,12 +52,14 @@ struct Fiber {
   float* c;
 };
 
-// The last accesses to a byte of shared memory, by the interval between barriers in which they came.
+// The last accesses to a byte of shared memory, and when they came. Time advances at every barrier.
 struct Record {
-  uint32_t written, read;
-  int16_t writer, reader;  // -1: several readers
+  uint64_t written, read;
+  int16_t writer, reader;  // a thread, or that plus SEVERAL_LANES for several of its warp, or SEVERAL_WARPS
   bool in_flight;
 };
+
+constexpr int SEVERAL_LANES = MAX_THREADS, SEVERAL_WARPS = -1;
 
 struct Region {
   uintptr_t start, stop;
@@ -64,7 +68,8 @@ struct Region {
 Fiber fibers[MAX_THREADS];
 alignas(64) char stacks[MAX_THREADS][STACK_BYTES], shared[MAX_SHARED];
 Record records[MAX_SHARED];
-uint32_t interval;
+uint64_t now, block_synchronized, warp_synchronized[MAX_THREADS / 32];
+bool voted, vote_result;
 size_t shared_bytes;
 std::vector<Region> regions;
 jmp_buf scheduler, failure;
@@ -87,6 +92,7 @@ void fiber_main() {
   for (;;) {
     kernel(arguments);
     if (!fibers[thread_id.x].copies.empty()) fail("a thread exited with cp.async in flight");
+    if (fibers[thread_id.x].early) fail("a thread exited without waiting for the previous kernel");
     wait_as(FINISHED);
   }
 }
@@ -106,16 +112,25 @@ void resume(int thread) {
 
 bool in_shared(const void* at) { return (uintptr_t)at - (uintptr_t)shared < MAX_SHARED; }
 
+bool in_my_warp(int other) { return other != SEVERAL_WARPS && other % SEVERAL_LANES / 32 == (int)thread_id.x / 32; }
+
+// Whether no barrier orders this thread after what `other` did at `time`.
+bool races_with(int other, uint64_t time) {
+  if (time < block_synchronized || other == (int)thread_id.x) return false;
+  return !in_my_warp(other) || time >= warp_synchronized[thread_id.x / 32];
+}
+
 void touch_shared(const void* at, size_t size, bool write) {
   size_t offset = (const char*)at - shared;
   if (!in_shared(at) || offset + size > shared_bytes) fail("out of bounds in shared memory", offset);
   int self = thread_id.x;
   for (Record* r = records + offset; r < records + offset + size; ++r) {
     if (r->in_flight) fail("shared memory was used before its cp.async was waited for", r - records);
-    if (r->written == interval && r->writer != self) fail("race: no barrier since another thread's write", r - records);
-    if (write && r->read == interval && r->reader != self) fail("race: no barrier since another thread's read", r - records);
-    if (write) r->written = interval, r->writer = self;
-    else r->reader = r->read == interval && r->reader != self ? -1 : self, r->read = interval;
+    if (races_with(r->writer, r->written)) fail("race: no barrier since another thread's write", r - records);
+    bool read_by_another = races_with(r->reader, r->read);
+    if (write && read_by_another) fail("race: no barrier since another thread's read", r - records);
+    if (write) r->written = now, r->writer = self;
+    else r->read = now, r->reader = !read_by_another ? self : in_my_warp(r->reader) ? self + SEVERAL_LANES : SEVERAL_WARPS;
   }
 }
 
@@ -133,6 +148,7 @@ inline void touch(const void* at, size_t size, size_t alignment, bool write) {
   if ((uintptr_t)at - (uintptr_t)stacks[thread_id.x] < STACK_BYTES) return;
   if (at == &thread_id || at == &block_id || at == &block_size || at == &grid_size) return;
   check_aligned(at, alignment);
+  if (fibers[thread_id.x].early && !in_shared(at)) fail("global memory was used before the previous kernel had ended");
   in_shared(at) ? touch_shared(at, size, write) : touch_global(at, size);
 }
 
@@ -161,6 +177,7 @@ bool complete(Fiber* warp) {
     if (warp[lane].operation != operation) fail("the lanes of a warp diverged at a warp-wide operation");
     values[lane] = warp[lane].value, warp[lane].state = RUNNABLE;
   }
+  if (operation == WARP_BARRIER) warp_synchronized[(warp - fibers) / 32] = ++now;
   if (operation == MMA) multiply(warp, warp->option);
   for (int lane = 0; lane < 32; ++lane) {
     if (operation == SHUFFLE) warp[lane].value = values[warp[lane].option];
@@ -192,7 +209,8 @@ void run_block(const std::vector<int>& warps, const std::vector<int>& lanes) {
   memset(shared, POISON, shared_bytes);
   for (int i = 0; i < threads; ++i) fibers[i].state = RUNNABLE, fibers[i].groups = 0;
   for (int finished = 0; finished < threads;) {
-    ++interval;
+    block_synchronized = ++now;
+    vote_result = std::exchange(voted, false);
     for (int warp : warps) {
       do {
         for (int lane : lanes)
@@ -213,7 +231,24 @@ void run_block(const std::vector<int>& warps, const std::vector<int>& lanes) {
 
 char* shared_memory() { return shared; }
 
-void barrier() { wait_as(AT_BARRIER); }
+bool barrier(bool vote) {
+  voted |= vote;
+  wait_as(AT_BARRIER);
+  return vote_result;
+}
+
+void warp_barrier() { join_warp(WARP_BARRIER, 0); }
+
+// Until it waits, such a thread may reach global memory only by cp.async and prefetch, as weights are read.
+void start_early() { fibers[thread_id.x].early = true; }
+
+void wait_for_previous_kernel() { fibers[thread_id.x].early = false; }
+
+void prefetch(const void* global, unsigned bytes) {
+  check_aligned(global, 16);
+  check_aligned((const char*)global + bytes, 16);
+  touch_global(global, bytes);
+}
 
 unsigned long long shuffle(unsigned mask, unsigned long long value, int lane) {
   if (mask != 0xFFFFFFFFu || lane < 0 || lane > 31) fail("unsupported shuffle", lane);
@@ -237,15 +272,15 @@ void load_matrices(unsigned* m, const void* row, bool transposed) {
 }
 
 // The copy may land at any time until its wait, so its target counts as written at both ends.
-void copy_async(void* target, const void* source, bool valid) {
-  check_aligned(target, 16);
-  check_aligned(source, 16);
-  if (valid) touch_global(source, 16);
-  touch_shared(target, 16, true);
-  memset(target, POISON, 16);
-  for (int i = 0; i < 16; ++i) records[(char*)target - shared + i].in_flight = true;
+void copy_async(void* target, const void* source, int bytes, bool valid) {
+  check_aligned(target, bytes);
+  check_aligned(source, bytes);
+  if (valid) touch_global(source, bytes);
+  touch_shared(target, bytes, true);
+  memset(target, POISON, bytes);
+  for (int i = 0; i < bytes; ++i) records[(char*)target - shared + i].in_flight = true;
   Fiber& self = fibers[thread_id.x];
-  self.copies.push_back({(char*)target, valid ? (const char*)source : nullptr, self.groups});
+  self.copies.push_back({(char*)target, valid ? (const char*)source : nullptr, bytes, self.groups});
 }
 
 void commit_copies() { ++fibers[thread_id.x].groups; }
@@ -254,9 +289,9 @@ void wait_for_copies(int pending) {
   Fiber& self = fibers[thread_id.x];
   for (; !self.copies.empty() && self.copies.front().group < self.groups - pending; self.copies.pop_front()) {
     const Copy& copy = self.copies.front();
-    for (int i = 0; i < 16; ++i) records[copy.target - shared + i].in_flight = false;
-    touch_shared(copy.target, 16, true);
-    copy.source ? memcpy(copy.target, copy.source, 16) : memset(copy.target, 0, 16);
+    for (int i = 0; i < copy.bytes; ++i) records[copy.target - shared + i].in_flight = false;
+    touch_shared(copy.target, copy.bytes, true);
+    copy.source ? memcpy(copy.target, copy.source, copy.bytes) : memset(copy.target, 0, copy.bytes);
   }
 }
 
@@ -281,8 +316,9 @@ extern "C" const char* launch(void (*entry)(const void*), const void* args, int 
   kernel = entry, arguments = args, grid_size.x = blocks, block_size.x = threads, shared_bytes = bytes;
   regions.assign((const Region*)bounds, (const Region*)bounds + count);
   if (_setjmp(failure)) {
-    for (Fiber& fiber : fibers) fiber.started = false, fiber.copies.clear();
+    for (Fiber& fiber : fibers) fiber.started = fiber.early = false, fiber.copies.clear();
     for (Record& record : records) record.in_flight = false;
+    voted = false;
     return message;
   }
   std::mt19937 random(order);

@@ -10,11 +10,15 @@ struct Index {
 extern Index thread_id, block_id, block_size, grid_size;
 
 char* shared_memory();
-void barrier();
+bool barrier(bool vote);  // whether any thread voted
+void warp_barrier();
+void start_early();
+void wait_for_previous_kernel();
+void prefetch(const void* global, unsigned bytes);
 unsigned long long shuffle(unsigned mask, unsigned long long value, int lane);
 void mma(float* c, const unsigned* a, unsigned b0, unsigned b1, bool bfloat);
 void load_matrices(unsigned* m, const void* row, bool transposed);
-void copy_async(void* shared, const void* global, bool valid);
+void copy_async(void* shared, const void* global, int bytes, bool valid);
 void commit_copies();
 void wait_for_copies(int pending);
 float to_float(unsigned short bits, bool bfloat);

@@ -44,6 +44,22 @@ DEVICE float choose(bool first, float a, float b) {
 
 DEVICE i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 
+template <typename T>
+DEVICE T ceil_div(T size, T unit) { return (size + unit - 1) / unit; }
+
+// The first line of a kernel that starts early and has nothing to do before the previous one has ended.
+DEVICE void follow_previous_kernel() {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+}
+
+// Whether this block is the last of `blocks` to get here, and so can `load_fresh` all that they wrote before.
+// The counter starts at zero, and is zero again afterwards.
+DEVICE bool arrives_last(int* counter, int blocks) {
+  __syncthreads();
+  return __syncthreads_or(threadIdx.x == 0 && count_around(counter, blocks - 1) == blocks - 1);
+}
+
 DEVICE int item_size(int dtype) { return dtype == F32 ? 4 : dtype == F64 ? 8 : dtype <= BF16 ? 2 : 1; }
 
 DEVICE float widen(u16 bits, int dtype) {
@@ -93,6 +109,17 @@ DEVICE int magnitude_bits(float x) { return __float_as_uint(x) & 0x7FFFFFFFu; }
 template <int WIDTH = 32, typename T>
 DEVICE T lanes_sum(T value) {
   UNROLL for (int step = WIDTH / 2; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
+
+// The sum of the values of this lane and those below it.
+template <typename T>
+DEVICE T lanes_running_sum(T value) {
+  int lane = threadIdx.x % 32;
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    T below = __shfl_sync(ALL_LANES, value, (lane - step) & 31);
+    if (lane >= step) value += below;
+  }
   return value;
 }
 

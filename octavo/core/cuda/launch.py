@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from octavo.core.arithmetic import ceil_div
 from octavo.core.records import Record
 
 TENSOR_CORES = 80  # the first architecture with mma.m16n8k16, ldmatrix and cp.async together
@@ -27,7 +28,7 @@ class Kernel(NamedTuple):
 
     The source receives `defines`, THREADS and SHARED_BYTES as macros, and asserts that its layout fits.
     A kernel that `starts_early` may run beside the previous kernel of its stream until it calls
-    `wait_for_previous_kernel`. Before that it reads only weights, so those must be complete when it is queued.
+    `wait_for_previous_kernel`. Until then it reads only weights, which must be complete when it is queued.
     """
 
     folder: str
@@ -38,6 +39,9 @@ class Kernel(NamedTuple):
     defines: tuple[tuple[str, int], ...] = ()
     least_arch: int = 75
     starts_early: bool = False
+
+    def runs_on(self, arch: int) -> bool:
+        return arch >= self.least_arch
 
     @property
     def label(self) -> str:
@@ -51,7 +55,7 @@ class Kernel(NamedTuple):
     def over(self, items: int, args: Record, per_block: int | None = None) -> list["Launch"]:
         """The launch that covers `items`, a thread each unless `per_block` says otherwise; none if empty."""
         assert type(args) is self.record
-        return [Launch(self, -(-items // (per_block or self.threads)), args)] if items else []
+        return [Launch(self, ceil_div(items, per_block or self.threads), args)] if items else []
 
 
 class Launch(NamedTuple):

@@ -33,6 +33,12 @@ DEVICE unsigned mask_or(unsigned value, unsigned mask, unsigned bits) {
   return result;
 }
 
+// `value`, but nothing that depends on it is hoisted out of a loop, where it would take up registers.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // 16 read-only bytes that this block will not read again, so they need no room in L1.
 DEVICE uint4 load_once(const void* global) {
   uint4 v;
@@ -40,6 +46,39 @@ DEVICE uint4 load_once(const void* global) {
       : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
       : "l"(global));
   return v;
+}
+
+// What another block of this kernel has written, which L1 may hold an older copy of.
+template <typename T>
+DEVICE T load_fresh(const T* global) { return __ldcg(global); }
+
+// Adds one to a counter that wraps from `last` to zero, and returns what it held. Writes that came before are
+// visible to whoever counts later.
+DEVICE unsigned count_around(int* counter, unsigned last) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last) : "memory");
+  return before;
+}
+
+// From sm_90, a kernel that is launched to start early runs beside the previous one until it waits for it. Every
+// thread must wait before it touches memory other than weights, and before it exits. Older chips ignore all three.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Starts bringing memory into L2. Both ends are aligned to 16 bytes.
+DEVICE void prefetch(const void* global, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
 }
 
 #if __CUDA_ARCH__ >= 800
@@ -60,6 +99,13 @@ DEVICE unsigned add_pairs(unsigned a, unsigned b) {
   if constexpr (BFLOAT) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3F803F80u), "r"(b));
   else asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
   return sum;
+}
+
+// a b + c, in pairs of float16.
+DEVICE unsigned multiply_add_pairs(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 // c (16 x 8) += a (16 x 16) b (16 x 8). Lane 4g + t holds pairs along k:
@@ -94,6 +140,12 @@ DEVICE void load_matrices(unsigned (&m)[4], const void* row) {
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same for one float.
+DEVICE void copy_float_async(float* shared, const float* global, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 4 : 0)
                : "memory");
 }
 

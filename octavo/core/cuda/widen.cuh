@@ -22,6 +22,8 @@ DEVICE unsigned bytes_to_pair(unsigned word) {
 // Nibbles `index` and `index` + 4 of a word of codes stored as q + 8.
 template <bool BFLOAT>
 DEVICE unsigned nibbles_to_pair(unsigned word, int index) {
+  if (!BFLOAT && index % 2)  // float16 has room for an odd nibble where it lies, as 16 times its value: no shift
+    return multiply_add_pairs(mask_or(word >> 4 * (index - 1), 0x00F000F0u, 0x64006400u), 0x2C002C00u, 0xD480D480u);  // 1/16, -72
   unsigned placed = mask_or(word >> 4 * index, 0x000F000Fu, BFLOAT ? 0x43004300u : 0x64006400u);  // 128, 1024
   return add_pairs<BFLOAT>(placed, BFLOAT ? 0xC308C308u : 0xE408E408u);                            // -136, -1032
 }

@@ -1,6 +1,6 @@
 """The CPU back end of `transformer`: each function returns the steps of one operation."""
 
 from octavo.transformer.cpu.choice import choose
-from octavo.transformer.cpu.norm import norm
+from octavo.transformer.cpu.norm import norm, norm_before
 
-__all__ = ["choose", "norm"]
+__all__ = ["choose", "norm", "norm_before"]

@@ -12,6 +12,7 @@ from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast
 from octavo.core.cpu.simd import PANEL, arange, astype, load, reduce_sum, store, where, zeros
 from octavo.core.cpu.threads import Step
+from octavo.core.device import Device
 from octavo.transformer.args import COPY, LAYER, NormArgs
 
 WINDOW = 16384  # values held at once; a longer row is read again for each pass
@@ -71,3 +72,8 @@ def normalise(a: NormArgs, first: int, last: int, scratch: Pointer, variant: Con
                 for i in range(0, count, PANEL):
                     store(values + i, load(values + i, PANEL) + load(terms + i, PANEL))
             write_row(a.out, target, col + start, count, values)
+
+
+def norm_before(device: Device, args: NormArgs, product: list[Step]) -> list[Step]:
+    """A norm of whole rows, and the product that alone reads its result."""
+    return norm(args) + product

@@ -24,6 +24,7 @@ DEVICE double mean(const NormArgs& a, i64 row, i64 col, float centre, bool squar
 }
 
 KERNEL __launch_bounds__(THREADS, 2) norm_rows(const NormArgs a) {
+  follow_previous_kernel();
   i64 target = blockIdx.x / (unsigned)a.sections, col = blockIdx.x % (unsigned)a.sections * a.width;
   i64 row = a.picks ? a.picks[target] : target;
   float centre = a.kind == LAYER ? (float)mean(a, row, col, 0.f, false) : 0.f, gain = 1;
