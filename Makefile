@@ -6,7 +6,7 @@ WORKERS ?= logical
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 PROMPT ?= Explain in a short paragraph why the sky is blue.
 
-.PHONY: demo test guarded lint bench
+.PHONY: demo test guarded lint bench gpu gpu-present gpu-smoke gpu-test gpu-sanitize gpu-bench
 
 demo: $(VENV)/installed
 	$(BIN)/octavo generate "$(PROMPT)"
@@ -29,6 +29,34 @@ bench: $(VENV)/installed-bench
 	mkdir -p build
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench --benchmark-json=build/bench.json $(ARGS)
 	$(BIN)/python -m bench.report build/bench.json $(if $(ARGS),,docs/benchmarks.md)
+
+# For a machine with a GPU. It installs nothing: $(PYTHON) must have CuPy, pytest-xdist and a CUDA build of PyTorch.
+GPU_PYTEST = OCTAVO_TEST_CUDA=gpu $(PYTHON) -m pytest -q -m "cuda and not model"
+GPU_REPORT ?= build/gpu-benchmarks.md
+GPU_WORKERS ?= 8
+SANITIZED = tests/test_linear.py tests/test_attention.py tests/test_cuda_kernels.py -k "every_kernel or split or ragged or fused_norm"
+
+gpu: gpu-present
+	$(MAKE) --keep-going -j1 gpu-smoke gpu-test gpu-sanitize gpu-bench
+
+gpu-present:
+	@$(PYTHON) -c "import octavo; octavo.KVCache(1, 1, 16, 16, device='cuda')"
+
+gpu-smoke: gpu-present
+	$(GPU_PYTEST) tests/test_linear.py tests/test_attention.py -k "every_kernel and float16-8 or every_kernel and 128-False-None"
+
+gpu-test: gpu-present
+	$(GPU_PYTEST) -n $(GPU_WORKERS) $(ARGS)
+
+gpu-sanitize: gpu-present
+	status=0; for tool in memcheck racecheck synccheck; do \
+	    OCTAVO_TEST_CUDA=gpu compute-sanitizer --tool $$tool --error-exitcode 1 \
+	        $(PYTHON) -m pytest -q -m cuda $(SANITIZED) || status=1; \
+	done; exit $$status
+
+gpu-bench: gpu-present
+	mkdir -p $(dir $(GPU_REPORT))
+	$(PYTHON) -m bench.gpu $(GPU_REPORT) $(ARGS)
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -59,7 +59,6 @@ TABLES = {
     ),
     "start": ("Starting up", "Seconds."),
     "memory": ("Peak memory", "MB."),
-    "gpu": ("GPU", "Calls/s in float16. The ceiling is the bandwidth of a device-to-device copy."),
 }
 LOWER_IS_BETTER = ("accuracy", "start", "memory")
 PACKAGES = (

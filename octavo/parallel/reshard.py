@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from octavo.core import checks
 from octavo.core.dispatch import Call
 from octavo.core.dtypes import BFLOAT16, DType
 from octavo.core.records import Array, ArrayLike
