@@ -277,8 +277,6 @@ def test_a_saved_folder_refuses_what_contradicts_it(tmp_path):
 def test_quantizing_takes_the_same_memory_whatever_the_depth(tmp_path):
     script = """
     import sys
-import zlib
-from contextlib import suppress
     from octavo.cli import main
     assert main(["quantize", *sys.argv[1:]]) == 0
     print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
