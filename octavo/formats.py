@@ -10,8 +10,8 @@ import numpy as np
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device
-from octavo.core.dispatch import Call
-from octavo.core.dtypes import BFLOAT16, FLOAT64
+from octavo.core.dispatch import Call, tensor_call
+from octavo.core.dtypes import FLOAT64
 from octavo.core.records import Array
 from octavo.quant.stored import home_of
 from octavo.quant.weight import CODE_OF_BITS, QuantizedWeight
@@ -148,19 +148,11 @@ def to_torch_int8(qw: QuantizedWeight) -> tuple[Any, Any]:
     op = "to_torch_int8"
     home = home_of(checks.instance(op, "qw", qw, QuantizedWeight))
     with home.current():
-        scales = qw.scales()
-        seen = home.download(scales)
-        if not seen.shape[1] or (seen != seen[:, :1]).any():
-            raise ValueError(f"{op}: the format has one scale for each row; got groups of {qw.group_size}")
-        return _tensor(qw.codes()), _tensor(scales[:, 0].copy())
-
-
-def _tensor(array: Array) -> Any:
-    import torch
-
-    if array.dtype == BFLOAT16:  # NumPy's DLPack has no bfloat16
-        return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_dlpack(array)
+        seen = home.download(qw.scales())
+    if not seen.shape[1] or (seen != seen[:, :1]).any():
+        raise ValueError(f"{op}: the format has one scale for each row; got groups of {qw.group_size}")
+    with tensor_call(op, home) as call:
+        return call.result(qw.codes()), call.result(qw.scales()[:, 0].copy())
 
 
 def _refuse_zero_points(op: str, zero_points: Any) -> None:

@@ -6,9 +6,10 @@ from typing import Any, Self, TypeVar
 import torch
 
 from octavo.core import checks
-from octavo.formats import _tensor
+from octavo.core.dispatch import tensor_call
 from octavo.quant.convert import quantize
 from octavo.quant.linear import PRECISIONS, linear
+from octavo.quant.stored import home_of
 from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight
 
 __all__ = ["QuantizedLinear", "quantize_linears"]
@@ -47,7 +48,9 @@ class QuantizedLinear(torch.nn.Module):
     def get_extra_state(self) -> dict[str, Any]:
         """The weight for a state dict: (n, k) int8 codes, (n, groups) scales, bits and group size."""
         qw = self.qweight
-        codes, scales = _tensor(qw.codes()), _tensor(qw.scales())
+        with tensor_call("state_dict", home_of(qw)) as call:
+            codes = call.result(qw.codes())
+            scales = call.result(qw.scales())
         return {"codes": codes, "scales": scales, "bits": qw.bits, "group_size": qw.group_size}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:

@@ -93,7 +93,7 @@ def test_a_dropped_weight_is_given_back_once_that_work_is_done(cuda, case):
     assert y.shape == (1, 16 * N)
 
 
-def test_a_rope_table_that_grows_outlasts_the_work_of_other_streams(cuda, rng):
+def test_a_rope_table_that_grows_or_goes_outlasts_the_work_of_other_streams(cuda, rng):
     rope = ov.Rotary(16)
     q, long = (cuda.put(rng.standard_normal((1, n, 1, 16), np.float32)) for n in (8, 300))
     want = cuda.get(ov.fused_attention(q, q, q, rope=rope, causal=True))
@@ -101,6 +101,8 @@ def test_a_rope_table_that_grows_outlasts_the_work_of_other_streams(cuda, rng):
         cuda.stall(stream)
         got = ov.fused_attention(q, q, q, rope=rope, causal=True)
     ov.fused_attention(long[:, :1], long, long, rope=rope, causal=True)
+    del rope
+    device_named("test", cuda.device).release()  # of the plans that keep its tables
     reuse_freed_memory(cuda, [256 * 2 * 16 * 4])
     with stream:
         assert_same_bits(cuda.get(got), want)
@@ -210,13 +212,13 @@ def test_host_memory_may_change_as_soon_as_a_write_returns(cuda, size):
     gpu = device_named("test", cuda.device)
     host = np.zeros(size, np.int32)
     with cuda.new_stream() as stream:
-        array = gpu.empty(host.shape, host.dtype)
+        arrays = [gpu.empty(host.shape, host.dtype) for _ in range(3)]
         cuda.stall(stream)
-        copies = []
-        for value in range(3):
+        for value, array in enumerate(arrays):
             host[...] = value
             gpu.write(array, host)
-            copies.append(gpu.start_download(array))
+        copies = [gpu.start_download(array) for array in arrays]
+        gpu.write(arrays[0], host)
         assert [set(finish().tolist()) for finish in copies] == [{0}, {1}, {2}]
 
 

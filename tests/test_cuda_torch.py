@@ -119,6 +119,27 @@ def test_a_dropped_weight_outlasts_a_side_stream():
     assert not junk[0].any()
 
 
+def test_a_weight_may_outlive_a_stream_that_pytorch_only_wraps(cuda):
+    w, x = draw(N, K), draw(1, K)
+    want = ov.linear(x, ov.quantize(w))
+    qw, stream = ov.quantize(w), cuda.new_stream()
+    out = torch.empty_like(want)
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        stall()
+        ov.linear(x, qw, out=out)
+    with torch.cuda.stream(side_stream()):
+        own = torch.cuda.current_stream().cuda_stream
+        ov.rms_norm(x, None)
+    from octavo.core.cuda import streams
+
+    assert [streams.may_vanish(streams.foreign(handle)) for handle in (stream.ptr, own)] == [True, False]
+    del stream, qw
+    junk = [torch.zeros(N * K, dtype=torch.uint8, device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert torch.equal(out, want)
+    assert not junk[0].any()
+
+
 @pytest.mark.parametrize("tensor_first", [False, True])
 def test_cupy_and_pytorch_streams_are_ordered_both_ways(cuda, tensor_first):
     cupy = cuda.cupy

@@ -1,7 +1,8 @@
 """The one dispatch: the arrays of a call choose its device, and its results come back in their type."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
@@ -165,6 +166,16 @@ class Call:
             return like.__array_namespace__().from_dlpack(array)
         library = sys.modules[type(like).__module__.partition(".")[0]]
         return library.from_dlpack(array) if hasattr(library, "from_dlpack") else array
+
+
+@contextmanager
+def tensor_call(op: str, device: Device) -> Iterator[Call]:
+    """A call on `device` that has no array among its arguments, but gives PyTorch tensors as its results."""
+    import torch
+
+    with Call(op) as call:
+        call.array("the device", torch.empty(0, dtype=torch.uint8, device=device.name))
+        yield call
 
 
 def is_array(value: object) -> bool:

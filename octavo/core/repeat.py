@@ -53,7 +53,7 @@ class Repeat:
     def __init__(self, *arguments: object) -> None:
         self.plan: Plan | None = None
         self._key: Hashable = None
-        key: list[Hashable] = []
+        key: list[object] = []
         arrays = []
         addresses = []
         owned: list[Array] = []

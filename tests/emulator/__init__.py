@@ -38,6 +38,16 @@ def _entry_points(mock):
     return {name: getattr(mock, name) for name in vars(type(mock)) if not name.startswith("__")}
 
 
+def _with_option(function):
+    """After a flag of its own, Cython passes an optional int in a struct, behind the count of those given."""
+
+    def call(*arguments):
+        *required, _, options = arguments
+        return function(*required, *([(ctypes.c_int * 2).from_address(options)[1]] if options else []))
+
+    return call
+
+
 def _replace(module, mock, wrap):
     """Swap a Cython module's functions, both for Python and for the modules that will import them as C."""
     python = ctypes.pythonapi
@@ -50,8 +60,11 @@ def _replace(module, mock, wrap):
         setattr(module, name, function)
         if (capsule := module.__pyx_capi__.get(name)) is not None:
             result, parameters = re.fullmatch(r"(.*?) ?\((.*)\)", name_of(capsule).decode()).groups()
-            required = re.split(r"(?:^|, )(?:void$|int __pyx_skip_dispatch)", parameters)[0]
-            letters = "".join(FORMATS[kind] for kind in filter(None, required.split(", ")))
+            kinds = [kind for kind in parameters.split(", ") if kind != "void"]
+            if kinds and "__pyx_opt_args" in kinds[-1]:
+                function = _with_option(function)
+                kinds[-2:] = ["int", "intptr_t"]
+            letters = "".join(FORMATS[kind] for kind in kinds if "__pyx_skip_dispatch" not in kind)
             arguments = f"({letters})".encode()
             _in_use.append((function, arguments))
             point_at(capsule, wrap(function, arguments, result.endswith("*"), -1 if result == "int" else 0))
@@ -101,6 +114,8 @@ def settle():
     """Run all the work that is held back, and raise if one of CUDA's rules has been broken."""
     try:
         with streams.lock:
+            for capture in list(streams.captures):  # left by a test that failed
+                capture.origin.end_capture()
             streams.finish_all()
         if streams.faults:
             raise CudaError(streams.faults[0])

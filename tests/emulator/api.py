@@ -155,7 +155,7 @@ class Runtime:
         named(stream).catch_up()
         return 0 if streams.is_reached(named(stream).after) else NOT_READY
 
-    def streamWaitEvent(self, stream, event):
+    def streamWaitEvent(self, stream, event, flags=0):
         _objects[event].precede(named(stream))
 
     def streamBeginCapture(self, stream, mode=streams.RELAXED):

@@ -57,7 +57,7 @@ def pinned_bytes():
     return sum(raw.size for raw, device in list(_regions.values()) if device is None)
 
 
-def allocate(size):
+def allocate(size, stream=None):
     """An allocator for CuPy."""
     import cupy
 
@@ -68,7 +68,7 @@ def allocate(size):
     with streams.lock:
         forget_freed()
         counts.allocations += 1
-        allocation = Allocation(pooled, size, streams.named(cupy.cuda.get_current_stream().ptr))
+        allocation = Allocation(pooled, size, streams.named((stream or cupy.cuda.get_current_stream()).ptr))
         _allocations[pooled.ptr] = allocation
         insort(_starts, pooled.ptr)
     memory = _watched_memory()(pooled.ptr, size, None, pooled.device_id)

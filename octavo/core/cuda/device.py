@@ -235,12 +235,16 @@ class Cuda(Device):
 
     def rewritable(self, steps: Sequence[Launch]) -> tuple[Callable[[], None], list[Slot]]:
         launches = self.lay_out(steps)
-        handle = self.stream().ptr
+        stream = self.stream()
+        handle = stream.ptr
+        may_vanish = streams.may_vanish(stream)
         index = self.index
 
         def run() -> None:
             for launch in launches:
                 launch.run(handle)
+            if may_vanish:
+                self.keeper.leave_trail(stream)
 
         def run_from_anywhere() -> None:
             if getDevice() == index:

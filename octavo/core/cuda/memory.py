@@ -55,6 +55,7 @@ class Keeper:
         self._dropped: deque[tuple[object, list[Stream]]] = deque()
         self._held: deque[tuple[object, Any]] = deque()  # each until an event
         self._captures: dict[int, Capture] = {}
+        self._trails: dict[int, Any] = {}  # an event after the last call on each stream that may vanish
         self._sweeping = threading.Lock()
         gc.callbacks.append(self._after_collection)
 
@@ -83,7 +84,12 @@ class Keeper:
                 block.users[key] = stream
         return addresses
 
+    def leave_trail(self, stream: Stream) -> None:
+        """Mark the end of a call on a stream that may be gone by the time that its blocks are dropped."""
+        self._trails[stream.ptr] = streams.mark(stream)
+
     def hold(self, memory: object, event: Any) -> None:
+        """Keep `memory` until `event`."""
         self._held.append((memory, event))
 
     def _drop(self, pooled: object, users: dict[int, Stream]) -> None:
@@ -114,8 +120,8 @@ class Keeper:
                     capture.store.clear()
             for _ in range(len(self._dropped)):
                 pooled, users = self._dropped[0]
-                if all(driver.is_undisturbed(stream.ptr) for stream in users):
-                    self._held.extend((pooled, streams.mark(stream)) for stream in users if not stream.done)
+                if (events := self._last_uses(users)) is not None:
+                    self._held.extend((pooled, event) for event in events)
                     self._dropped.popleft()
                 else:
                     self._dropped.rotate(-1)
@@ -124,3 +130,12 @@ class Keeper:
                     self._held.popleft()
                 else:
                     self._held.rotate(-1)
+
+    def _last_uses(self, users: list[Stream]) -> list[Any] | None:
+        """Events after the unfinished work of these streams; None while a capture forbids recording them."""
+        current = cupy.cuda.get_current_stream()
+        alive = [stream for stream in users if stream is current or not streams.may_vanish(stream)]
+        if not all(driver.is_undisturbed(stream.ptr) for stream in alive):
+            return None
+        trails = [self._trails[s.ptr] for s in users if s.ptr in self._trails]
+        return trails + [streams.mark(stream) for stream in alive if not stream.done]

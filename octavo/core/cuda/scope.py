@@ -30,7 +30,7 @@ def torch_stream(index: int) -> Stream | None:
     torch = sys.modules.get("torch")
     if torch is None or not hasattr(torch, "cuda") or not torch.cuda.is_initialized():
         return None
-    return streams.foreign(torch_library().current_stream(index))
+    return streams.of_torch(index, torch_library().current_stream(index))
 
 
 class Scope:
@@ -80,6 +80,8 @@ class Scope:
             self._partners[key] = other
 
     def _hand_back(self) -> None:
+        if streams.may_vanish(self._stream) and not streams.is_capturing(self._stream.ptr):
+            self._keeper.leave_trail(self._stream)
         for other in self._partners.values():
             streams.order(self._stream, other)
         if self._must_finish and not streams.is_capturing(self._stream.ptr):

@@ -1,5 +1,6 @@
 """Naming streams, and ordering one after another."""
 
+import sys
 import threading
 from functools import cache
 from types import SimpleNamespace
@@ -12,6 +13,8 @@ from octavo.core.device import Stream
 LEGACY = 1  # the default stream, which libraries also call 0
 PER_THREAD = 2  # each thread's own default stream
 NOT_READY = 600  # cudaErrorNotReady
+
+_unowned: set[int] = set()
 
 
 def key_of(handle: int) -> int:
@@ -27,6 +30,19 @@ def is_capturing(handle: int) -> bool:
 def foreign(handle: int) -> Stream:
     """Another library's stream as one of CuPy's, which can be set to read 0 as the per-thread stream."""
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle or LEGACY)))
+
+
+@cache
+def of_torch(index: int, handle: int) -> Stream:
+    """PyTorch's current stream. It never destroys its own; one that it wraps has its handle as its id."""
+    if handle and sys.modules["torch"].cuda.current_stream(index).stream_id == handle:
+        _unowned.add(handle)
+    return foreign(handle)
+
+
+def may_vanish(stream: Stream) -> bool:
+    """Whether a stream can be destroyed even while this object is held, so that only a call may touch it."""
+    return stream.ptr in _unowned or type(stream).__name__ == "ExternalStream"
 
 
 def mark(stream: Stream) -> "cupy.cuda.Event":
