@@ -15,6 +15,7 @@ from octavo.attention.args import (
     Store,
 )
 from octavo.attention.cache import KVCache
+from octavo.attention.kernels import kernels_for
 from octavo.attention.operands import Inputs, Outputs, checked_store
 from octavo.attention.replay import Advance, Notes, by_value, cache_state, replay
 from octavo.attention.rotary import Rotary, rope_table
@@ -169,7 +170,7 @@ def attention_steps(
     scoring: Scoring,
 ) -> list[Step]:
     """The steps of one call, on 4-D arrays that have been checked. A batch axis of 1 serves all sequences."""
-    kernels = workspace.device.kernels("attention")
+    kernels = kernels_for(workspace.device)
     steps = []
     if extent.new:
         steps += kernels.append(
@@ -210,5 +211,5 @@ def merge_attention(
         out = device.empty(o1.shape, o1.dtype)
         lse = device.empty(shape, np.float32)
         args = MergeArgs(o1, o2, out, lse1, lse2, lse, CODES[out.dtype], prod(shape), head_dim)
-        device.run(device.kernels("attention").merge(args))
+        device.run(kernels_for(device).merge(args))
         return call.result(out), call.result(lse)

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.attention.args import MAX_HEAD_DIM, NO_ROPE, Rope, RotateArgs, integers
 from octavo.attention.frequencies import frequencies
+from octavo.attention.kernels import kernels_for
 from octavo.core import checks
 from octavo.core.cpu.device import CPU
 from octavo.core.device import Device, Shape
@@ -102,7 +103,7 @@ class Rotary:
                 target = heads(out.reshape(shape))
                 table_rows = min(len(rope.table), most + 1)
                 args = RotateArgs(source, target, integers(index), rope, table_rows, *shape[1:])
-                device.run(device.kernels("attention").rotate(args))
+                device.run(kernels_for(device).rotate(args))
             return call.result(out)
 
     def __getstate__(self) -> dict[str, Any]:

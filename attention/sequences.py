@@ -30,6 +30,7 @@ from octavo.attention.args import (
     sequence_table,
 )
 from octavo.attention.cache import KVCache
+from octavo.attention.kernels import gpu_kernels_for
 from octavo.attention.operands import Inputs, Outputs
 from octavo.attention.pages import CallerPages, PagePool
 from octavo.attention.rows import MAX_TOKENS, per_row
@@ -325,7 +326,7 @@ class DeviceSequences:
             rotates=rope.dim > 0,
             may_end_early=self._may_end_early,
         )
-        return call.device.kernels("attention").describe(args), table, store
+        return gpu_kernels_for(call.device).describe(args), table, store
 
     def commit(self) -> None:
         """The lengths are the caller's to advance."""

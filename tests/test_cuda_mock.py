@@ -8,6 +8,7 @@ import torch
 
 import octavo as ov
 from octavo import formats
+from octavo.core.cuda import driver
 from octavo.core.device import device_named
 from tests import emulator, test_cuda_graphs, test_cuda_streams
 from tests.compare import BF16, assert_same_bits
@@ -162,6 +163,19 @@ def test_the_rules_of_capture_are_enforced(cuda, mode, call, message):
     streams.faults.clear()
 
 
+def test_kernels_start_early_only_on_chips_that_can(gpu, draw, monkeypatch):
+    def requests():
+        emulator.api.early_starts.clear()
+        program, _ = test_cuda_graphs.two_norms(gpu, draw(1, 8))
+        program.run()
+        program.run()
+        return list(emulator.api.early_starts)
+
+    assert requests() == []
+    monkeypatch.setattr(driver, "EARLY_START", gpu.arch)
+    assert requests() == [(6, 1), (6, 1), bytes([1, 0, 1, 0, 0, 0, 0, 0])]
+
+
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), BF16], ids=str)
 def test_a_tensor_brings_its_stream_and_its_allocator(cuda, pytorch, case, monkeypatch, dtype):
     x = case.x.astype(dtype)
@@ -176,6 +190,15 @@ def test_a_tensor_brings_its_stream_and_its_allocator(cuda, pytorch, case, monke
         assert {handle for _, handle in streams.log} == {pytorch.current.ptr}
     assert replays
     assert cuda.cupy.cuda.get_current_stream().ptr == 0
+
+
+def test_a_strided_tensor_is_replayed(cuda, pytorch, case, monkeypatch):
+    replays = count_replays(monkeypatch)
+    for _ in range(3):
+        wide = pytorch.put(cuda.put(np.tile(cuda.get(case.x), (2, 1, 2))))
+        x = wide[..., : case.x.size].as_subclass(type(wide))
+        assert_same_bits(pytorch.get(ov.linear(x, case.qw))[1], case.want)
+    assert len(replays) >= 1
 
 
 @pytest.mark.parametrize("tensor_first", [False, True])

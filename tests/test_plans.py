@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import importlib
+import inspect
 import io
 import pickle
 import threading
@@ -176,3 +178,15 @@ def test_a_shared_workspace_keeps_only_small_buffers():
     small, large = (workspace.array("name", (size,), np.uint8) for size in (1024, 1025))
     assert workspace.holds(device.address(small))
     assert not workspace.holds(device.address(large))
+
+
+@pytest.mark.parametrize("folder", ["quant", "attention", "transformer"])
+def test_each_back_end_has_the_functions_of_its_protocol(backend, folder):
+    device = device_named("test", backend.device)
+    module = importlib.import_module(f"octavo.{folder}.kernels")
+    protocol = getattr(module, "GpuKernels", module.Kernels) if device.kind == "cuda" else module.Kernels
+    names = {name for name in dir(protocol) if not name.startswith("_")}
+    assert names == set(module.kernels_for(device).__all__) - {"KERNELS"}
+    for name in names:
+        promised = list(inspect.signature(getattr(protocol, name)).parameters)[1:]
+        assert list(inspect.signature(getattr(module.kernels_for(device), name)).parameters) == promised

@@ -14,6 +14,7 @@ import numpy as np
 from octavo.core.device import Step, Workspace
 from octavo.core.records import Array
 from octavo.transformer.args import ChoiceArgs
+from octavo.transformer.kernels import kernels_for
 
 WEIGHT_BITS = 40  # a token less likely than 2**-40 of the likeliest is never drawn
 NO_TOP_K = 2**31 - 1
@@ -42,4 +43,4 @@ def choice_steps(
     rows, width = logits.shape
     bits = min(WEIGHT_BITS, 62 - width.bit_length())  # a row's sum must fit 63 bits
     args = ChoiceArgs(logits, draws, tokens, rows, width, 2.0**bits)
-    return workspace.device.kernels("transformer").choose(workspace, args, searches)
+    return kernels_for(workspace.device).choose(workspace, args, searches)

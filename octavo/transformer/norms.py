@@ -9,6 +9,7 @@ from octavo.core.dispatch import Call
 from octavo.core.records import Array, matrix
 from octavo.core.repeat import Repeat
 from octavo.transformer.args import COPY, LAYER, RMS, NormArgs
+from octavo.transformer.kernels import kernels_for
 
 
 class Norm(NamedTuple):
@@ -35,11 +36,11 @@ class Norm(NamedTuple):
     def steps(
         self, device: Device, x: Array, out: Array, sections: int = 1, picks: Array | None = None
     ) -> list[Step]:
-        return device.kernels("transformer").norm(self.args(x, out, sections, picks))
+        return kernels_for(device).norm(self.args(x, out, sections, picks))
 
     def before(self, device: Device, x: Array, normed: Array, product: list[Step]) -> list[Step]:
         """This norm of `x`, then a `product` that reads `normed`. If they are fused, that is not written."""
-        return device.kernels("transformer").norm_before(device, self.args(x, normed), product)
+        return kernels_for(device).norm_before(device, self.args(x, normed), product)
 
 
 def rms_norm(x: Any, weight: Any, eps: float = 1e-5) -> Any:

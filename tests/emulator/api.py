@@ -1,6 +1,7 @@
 """The mock's entry points: CuPy's bindings of CUDA, and the driver's functions that Octavo calls itself."""
 
 import ctypes
+from collections import deque
 from types import SimpleNamespace
 
 from octavo.core.cuda.launch import SHARED_LIMITS
@@ -13,6 +14,7 @@ NOT_READY = 600
 CAPTURE_IMPLICIT = 906
 UNREGISTERED, PINNED, DEVICE = range(3)
 
+early_starts = deque(maxlen=8)  # the latest attributes of launches, and data of a graph's edges
 _objects = {}  # by handle: modules, functions, events, tokens and graphs
 
 
@@ -260,6 +262,7 @@ class Driver:
         config = config._obj
         kernel = _objects[function.value]
         work = kernel.work(config.grid, config.block, config.shared_bytes, parameters)
+        early_starts.extend((a.id, a.value[0]) for a in config.attributes[: config.attribute_count])
         streams.log.append((kernel.name, config.stream or 0))
         named(config.stream, to_queue=True).queue(work)
 
@@ -280,6 +283,7 @@ class Driver:
         _objects[graph.value][second._obj.value][1].append(first._obj.value)
 
     def cuGraphAddDependencies_v2(self, graph, first, second, edge, count):
+        early_starts.append(bytes(edge._obj))
         self.cuGraphAddDependencies(graph, first, second, count)
 
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):

@@ -39,7 +39,10 @@ def view(scope: Scope, value: Any) -> Array:
 def index_of(interface: dict[str, Any]) -> int | None:
     """The GPU that a `__cuda_array_interface__` points into; None if it is empty, and negative for none."""
     address = interface["data"][0]
-    return cupy.cuda.runtime.pointerGetAttributes(address).device if address else None
+    if not address:
+        return None
+    attributes = cupy.cuda.runtime.pointerGetAttributes(address)
+    return -1 if attributes.type == cupy.cuda.runtime.memoryTypeUnregistered else attributes.device
 
 
 def _view_tensor(index: int, tensor: Tensor) -> Array:

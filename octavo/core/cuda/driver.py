@@ -105,11 +105,13 @@ def relaxed_capture() -> Iterator[None]:
     In CUDA's default mode, which is PyTorch's too, each of those breaks every capture in the process.
     """
     mode = c_int(CAPTURE_MODE_RELAXED)
-    _check(library().cuThreadExchangeStreamCaptureMode(byref(mode)), "set the mode of capture")
+    exchange = library().cuThreadExchangeStreamCaptureMode
+    failed = exchange(byref(mode))  # then the next real call fails too, and can say more
     try:
         yield
     finally:
-        library().cuThreadExchangeStreamCaptureMode(byref(mode))
+        if not failed:
+            exchange(byref(mode))
 
 
 def is_undisturbed(stream: int) -> bool:
