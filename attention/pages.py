@@ -23,7 +23,10 @@ class PagePool:
     def __init__(self, rows: int, capacity: int, page_size: int, n_pages: int) -> None:
         self.page_size = page_size
         self.n_pages = n_pages
-        self.table = np.zeros((rows, max(min(ceil_div(capacity, page_size), n_pages), 1)), np.int32)
+        self.most_pages = n_pages  # that may be promised; more than there are, if the owner will `grow`
+        self._row_pages = ceil_div(capacity, page_size)
+        self._promised = [0] * rows
+        self.table = np.zeros((rows, max(min(self._row_pages, n_pages), 1)), np.int32)
         self.version = 0  # changes with the table
         self._held = [0] * rows
         self._users = [0] * n_pages
@@ -33,6 +36,28 @@ class PagePool:
     @property
     def free(self) -> int:
         return len(self._free)
+
+    def pages_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self.page_size)
+
+    def can_reserve(self, tokens: int) -> bool:
+        """Whether one more row could reach `tokens`, beside all that the others have been promised."""
+        return sum(self._promised) + self.pages_for(tokens) <= self.most_pages
+
+    def reserve(self, row: int, tokens: int) -> None:
+        """Promise a row pages for `tokens`. It takes them only as it grows."""
+        self._promised[row] = self.pages_for(tokens)
+
+    def release(self, row: int) -> None:
+        """Take back a row's promise."""
+        self._promised[row] = 0
+
+    def grow(self, n_pages: int) -> None:
+        """Take in new pages, which the storage already has. The counts wait for the next `begin`."""
+        self._changing = True
+        missing = min(self._row_pages, n_pages) - self.table.shape[1]
+        self.table = np.pad(self.table, ((0, 0), (0, max(missing, 0))))
+        self.n_pages = n_pages
 
     def begin(self, lengths: np.ndarray) -> None:
         """Start a change. `lengths` has the tokens of every row."""

@@ -258,10 +258,14 @@ class CacheRows:
         if self._pages is not None:
             self._pages.begin(self._lengths)
             self._pages.prepare(op, rows, past, counts, self._copy_page)
-            if self._table_version != self._pages.version:
-                self._home.write(self._table, self._pages.table)
-                self._table_version = self._pages.version
+            self._send_table()
         return past
+
+    def _send_table(self) -> None:
+        """Bring the device's copy of the page table up to date."""
+        if self._pages is not None and self._table_version != self._pages.version:
+            self._home.write(self._table, self._pages.table)
+            self._table_version = self._pages.version
 
     def _commit(self, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Take in the tokens that were written since `_make_room`."""

@@ -51,6 +51,15 @@ class Storage:
             meta = device.lasting((pages, heads, META_WORDS, slots), np.float32).transpose(0, 3, 1, 2)
         return cls(k, rows(), meta, padded=True)
 
+    def resized(self, device: Device, pages: int, kept: int) -> "Storage":
+        """New storage like this one of ours, with `pages` pages, of which the first `kept` are copies."""
+        heads, dim = self.k.shape[-2:]
+        other = Storage.allocate(device, pages, self.store().page_size, heads, dim, self.k.dtype)
+        device.uses(self.arrays)
+        for source, target in zip(self.arrays, other.arrays, strict=True) if kept else ():
+            target[:kept] = source[:kept]
+        return other
+
     @property
     def arrays(self) -> list[Array]:
         return [array for array in (self.k, self.v, self.meta) if array is not None]

@@ -5,7 +5,8 @@ from octavo.attention.fused import fused_attention, merge_attention
 from octavo.attention.rotary import Rotary
 from octavo.core.cpu.count import get_num_threads, set_num_threads
 from octavo.engine.executor import Executor
-from octavo.engine.model import Model, load_model
+from octavo.engine.loading import load_model
+from octavo.engine.model import Model
 from octavo.info import show_config
 from octavo.quant.convert import dequantize, embedding, permute, quantize
 from octavo.quant.files import load, save

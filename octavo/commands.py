@@ -7,17 +7,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from octavo.checkpoints.checkpoint import Checkpoint
+from octavo.checkpoints.recipe import Recipe, choose_recipe
+from octavo.checkpoints.saving import quantize_checkpoint
 from octavo.core import checks
 from octavo.core.cpu.count import MAX_THREADS, set_num_threads
 from octavo.engine import evaluate as evaluation
-from octavo.engine.checkpoint import Checkpoint
-from octavo.engine.model import Model, load_model, with_progress
+from octavo.engine.loading import load_model, with_progress
+from octavo.engine.model import Model, engine_of
+from octavo.engine.network import searches_of
 from octavo.engine.plan import make_plan
 from octavo.engine.ranks import join_ranks
-from octavo.engine.recipe import Recipe, choose_recipe
 from octavo.engine.request import Options
 from octavo.engine.sampling import Sampler
-from octavo.engine.saving import quantize_checkpoint
 from octavo.info import show_config
 from octavo.parallel.group import world
 from octavo.parallel.job import joined
@@ -62,29 +64,32 @@ def generate(args: Namespace) -> None:
     _, ranks = join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
     checks.integer(op, "max_new_tokens", args.max_new_tokens, 1)  # these fail before a long download
     Sampler(op, args.temperature, args.top_k, args.top_p, args.seed)
-    model = _load(args)
-    executor, chat = model._executor, not args.raw and model._vocabulary.chat_template is not None
+    engine = engine_of(_load(args))
+    chat = not args.raw and engine.vocabulary.chat_template is not None
     options = Options(args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.seed, chat)
-    (request,), _, passes = executor._generate(op, args.prompt, options)
+    (request,) = engine.order(op, args.prompt, options).requests
     if not args.raw and not chat:
         _say("octavo: this model has no chat template, so it continues the prompt as with --raw", aside=True)
     if args.temperature == 0 and (args.top_k is not None or args.top_p < 1 or args.seed is not None):
         _say("octavo: --top-k, --top-p and --seed need a --temperature above 0; this is greedy", aside=True)
-    executor.prepare(compile_only=True)  # keeps compiling out of the rates
+    limits = engine.limits._replace(rows=1, capacity=request.length, chunk=len(request.prompt))
+    engine.load_kernels(op, limits, searches_of([request.sampler]))  # keeps compiling out of the rates
 
-    start, moments, shown = time.perf_counter(), [], 0
+    start = time.perf_counter()
+    moments = []
+    shown = False
     try:
-        for _ in passes:
-            if request.tokens or request.done:
-                moments.append(time.perf_counter())
-            _say("".join(request.pieces[shown:]), end="")
-            shown = len(request.pieces)
+        for event in engine.events(op, [request]):
+            moments.append(time.perf_counter())
+            if event.piece is not None:
+                _say(str(event.piece), end="")
+                shown = True
     finally:
         if shown:
             _say("")
     request.result()  # raises what went wrong
 
-    own = executor._placed(op).streamed_bytes
+    own = engine.network.streamed_bytes
     streamed = own if ranks == 1 else sum(world().exchange(own))
     count = len(request.tokens)
     report = (
@@ -124,10 +129,13 @@ def evaluate(args: Namespace) -> None:
         truest = {"bits": args.reference_bits, "group_size": "auto", "kv_dtype": "float32"}
         reference = load_model(args.reference or args.model, precision="exact", **_layout(args) | truest)
     scores = evaluation.evaluate(op, model, reference, text, args.tokens, args.window)
-    lines = {"model": f"{args.model}, {_format(model._recipe)}", "predicted tokens": f"{scores.predicted}"}
+    lines = {
+        "model": f"{args.model}, {_format(engine_of(model).recipe)}",
+        "predicted tokens": f"{scores.predicted}",
+    }
     lines["perplexity"] = f"{scores.perplexity:.4f}"
     if reference is not None:
-        lines["reference"] = f"{args.reference or args.model}, {_format(reference._recipe)}"
+        lines["reference"] = f"{args.reference or args.model}, {_format(engine_of(reference).recipe)}"
         lines["its perplexity"] = f"{scores.reference_perplexity:.4f}"
         lines["mean KL"] = f"{scores.mean_kl:.3e}"
         lines["same top token"] = f"{scores.same_top_token:.1%}"

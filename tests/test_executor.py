@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import octavo as ov
-from octavo.engine.network import Network
+from octavo.engine.model import engine_of
+from octavo.engine.network import Network, TokenPass
 from tests.compare import assert_same_bits
 from tests.models import VOCAB, altered, some_ids, tiny
 
@@ -52,13 +53,13 @@ def held(executor):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of tokens of each row, for each forward pass."""
-    seen, forward = [], Network.forward
+    seen, forward = [], Network.start
 
-    def recording(self, op, cache, segments, samplers=None):
+    def recording(self, op, cache, segments, samplers):
         seen.append([len(segment.ids) for segment in segments])
         return forward(self, op, cache, segments, samplers)
 
-    monkeypatch.setattr(Network, "forward", recording)
+    monkeypatch.setattr(Network, "start", recording)
     return seen
 
 
@@ -100,7 +101,7 @@ def test_a_model_is_freed_without_the_cycle_collector():
         model = ov.load_model(tiny())
         with ov.Executor(model).prepare() as executor:
             executor.run([1], 2)
-            weight = weakref.ref(executor._network.weights["head"])
+            weight = weakref.ref(engine_of(model).network.weights["head"])
         del model, executor
         assert weight() is None
     finally:
@@ -172,7 +173,7 @@ def test_the_executor_outlives_a_failed_pass(model, monkeypatch):
 
     with ov.Executor(model, n_pages=4).prepare() as executor:
         with monkeypatch.context() as patch:
-            patch.setattr(Network, "_run", exhausted)
+            patch.setattr(TokenPass, "run", exhausted)
             assert isinstance(executor.submit([1], 5).exception(PATIENCE), MemoryError)
         assert executor.free_pages == 4
         assert executor.run([1], 5) == model.generate([1], 5)
@@ -202,7 +203,7 @@ def test_the_queue_is_bounded_and_cancelling_makes_room(model):
 
 
 def test_cancelling_stops_a_running_request(model, monkeypatch):
-    steps, forward = [], Network.forward
+    steps, forward = [], Network.start
 
     def cancelling(*args):
         steps.append(len(steps) == 3 and future.cancel())
@@ -210,7 +211,7 @@ def test_cancelling_stops_a_running_request(model, monkeypatch):
 
     with ov.Executor(model, n_pages=64).prepare() as executor:
         with held(executor):
-            monkeypatch.setattr(Network, "forward", cancelling)
+            monkeypatch.setattr(Network, "start", cancelling)
             future = executor.submit([1], 1000, **FULL)
         assert not wait([future], PATIENCE).not_done
         assert (steps, executor.free_pages) == ([False, False, False, True], 64)
@@ -277,7 +278,9 @@ def test_eight_threads_submit_500_mixed_requests(model):
         with ThreadPoolExecutor(8) as pool:
             assert 0 < sum(pool.map(client, [jobs[i::8] for i in range(8)])) <= 125
         assert executor.free_pages == 40
-        executor._batcher.cache._plans.clear()  # a bounded few, whose sizes vary with the batching
+        engine_of(model).network.planner.forget(
+            executor._queue.scheduler.cache
+        )  # a bounded few, whose sizes vary with the batching
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -239,7 +239,7 @@ def test_an_interrupted_write_leaves_what_was_there(tmp_path, kind, killed):
     ],
 )
 def test_a_quantized_folder_gives_the_same_logits(tmp_path, monkeypatch, family, flags, options):
-    monkeypatch.setattr("octavo.engine.saving.SHARD_BYTES", 8000)
+    monkeypatch.setattr("octavo.checkpoints.saving.SHARD_BYTES", 8000)
     source, out = tiny(family, stored="bfloat16"), tmp_path / "new" / "out"
     assert main(["quantize", str(source), str(out), *flags]) == 0
     assert len(list(out.glob("*.safetensors"))) > 1

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import octavo as ov
-from octavo.engine.building import build_model
+from octavo.engine.loading import build_model
+from octavo.engine.model import engine_of
 from octavo.engine.network import Segment
 from tests.compare import assert_same, assert_same_bits
 from tests.models import CONTEXT, EOS, VOCAB, altered, scripted, some_ids, tiny
@@ -62,9 +63,9 @@ def test_a_sequence_has_the_same_bits_however_it_is_run(threads, family, setting
 
 def test_a_batch_gives_each_row_its_own_bits(model):
     prompts = [some_ids(length, length) for length in (700, 1, 5, 33, 2, 260, 16, 17, 90)]
-    network, cache = model._executor._placed("test"), model.new_cache(batch=9, page_size=16)
-    prefill = network.forward("test", cache, [Segment(r, ids, len(ids)) for r, ids in enumerate(prompts)])
-    decode = network.forward("test", cache, [Segment(row, [7], 1) for row in range(9)])
+    network, cache = engine_of(model).network, model.new_cache(batch=9, page_size=16)
+    prefill = network.logits("test", cache, [Segment(r, ids, len(ids)) for r, ids in enumerate(prompts)])
+    decode = network.logits("test", cache, [Segment(row, [7], 1) for row in range(9)])
     alone = [model.logits([*ids, 7]) for ids in prompts]
     assert_same_bits(prefill, np.concatenate([logits[:-1] for logits in alone]))
     assert_same_bits(decode, np.stack([logits[-1] for logits in alone]))

@@ -16,11 +16,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LEVELS = {"core": 0, "quant": 1, "attention": 1, "transformer": 2, "parallel": 3, "engine": 4, "octavo": 5}
+LEVELS = {
+    "core": 0,
+    "quant": 1,
+    "attention": 1,
+    "transformer": 2,
+    "parallel": 3,
+    "models": 3,
+    "checkpoints": 4,
+    "engine": 5,
+    "octavo": 6,
+}
 PUBLIC = ("octavo", "octavo.formats", "octavo.paddle", "octavo.parallel", "octavo.torch")
-LATE_IMPORTS = [  # inside functions, each closing a circle that is still to be removed
-    ("engine.executor", "engine.model"),
-]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -60,8 +67,6 @@ def test_no_modules_import_each_other_in_a_circle():
         for module, path in modules.items()
     }
     assert "octavo.quant.weight" in graph["octavo.quant.linear"]
-    for module, imported in LATE_IMPORTS:
-        graph.get(f"octavo.{module}", set()).discard(f"octavo.{imported}")
     graphlib.TopologicalSorter(graph).prepare()  # its error names the circle
 
 

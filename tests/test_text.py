@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import octavo as ov
+from octavo.checkpoints.template import ChatTemplate
 from tests.models import EOS, altered, edit_json, scripted, tiny
 
 
@@ -38,6 +39,11 @@ def test_sentencepiece_spaces_and_byte_runs_survive_streaming(tmp_path):
         "{% break %}{% endfor %}{% if add_generation_prompt %}{{ eos_token }}{% endif %}\n",
         "{{ messages | tojson }}{{ messages[0] | tojson(indent=2) }}",
         "{% if tools is not none or documents is not none %}tools{% endif %}{{ messages[0].content }}",
+        "{% macro say(m) %}{{ m.role ~ ':' + m.content.replace('1', '2') }}{% endmacro %}"
+        "{% set n = namespace(s='') %}{% for m in messages if m.role %}{% set n.s = n.s + say(m) %}"
+        "{{ loop.length * 2 ** 3 % 5 }}{{ '%3d' % loop.last }}{% endfor %}"
+        "{% set b %}{{ '-' * 3 }}{% endset %}"
+        "{{ n.s | indent(2) }}{{ b }}{{ messages | map(attribute='role') | join(', ') | upper }}",
         "{{ messages[0].content }}{% generation %}!{% endgeneration %}",
         [
             {"name": "tool_use", "template": "no"},
@@ -69,6 +75,23 @@ def test_a_template_file_wins_over_the_tokenizer_config(tmp_path):
         ("{{ raise_exception.__globals__['json'] }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{% for i in range(10**9) %}{% endfor %}", "OverflowError"),
+        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "100000 steps"),
+        (
+            "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+            "steps",
+        ),
+        ("{{ 'a' * 10**9 }}", "longer than the limit"),
+        ("{{ 9 ** (9 ** 7) }}", "longer than the limit"),
+        ("{{ 'a'.ljust(10**9) }}", "longer than the limit"),
+        ("{{ 'a' | center(10**9) }}", "longer than the limit"),
+        ("{{ '%999999999d' % 1 }}", "longer than the limit"),
+        ("{{ '{:999999999d}'.format(1) }}", "longer than the limit"),
+        ("{{ ('a' * 30000).replace('a', 'a' * 30000) }}", "longer than the limit"),
+        ("{% set a = 'a' * 99999 %}{% for i in range(9999) %}{{ a }}{% endfor %}", "longer than the limit"),
+        (
+            "{% set n = namespace(s='a') %}{% for i in range(30) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "longer than the limit",
+        ),
         ("{% include 'config.json' %}", "no loader"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% if %}", "TemplateSyntaxError"),
@@ -79,6 +102,13 @@ def test_a_template_file_wins_over_the_tokenizer_config(tmp_path):
 def test_templates_run_in_a_sandbox_and_fail_clearly(tmp_path, template, cause):
     with pytest.raises(ValueError, match=cause):
         ov.load_model(with_template(tmp_path, template)).generate("hello", chat=True)
+
+
+def test_a_long_message_is_within_a_templates_limits():
+    text = "word " * 300_000
+    assert (
+        ChatTemplate("{{ '<' + messages[0].content | trim + '>' }}").render(text, {}) == f"<{text.strip()}>"
+    )
 
 
 def test_a_model_without_a_tokenizer_takes_only_ids(tmp_path):

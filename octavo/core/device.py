@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from octavo.core.forking import LOADING
 from octavo.core.records import Array
 
 Step: TypeAlias = Any  # a core.cpu.threads.Step or a core.cuda.launch.Launch
@@ -141,7 +142,8 @@ class Device(ABC):
 
 @cache
 def _back_end(folder: str, name: str) -> Any:
-    return import_module(f"octavo.{folder}.{name}")
+    with LOADING:
+        return import_module(f"octavo.{folder}.{name}")
 
 
 class Workspace:

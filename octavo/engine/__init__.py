@@ -1,1 +1,1 @@
-"""Checkpoints, models, generation and the executor."""
+"""Running a model: its forward pass, the scheduler of requests, `Model` and `Executor`."""

@@ -1,27 +1,37 @@
-"""A model's weights on one device, and the forward pass from token ids to logits."""
+"""A model's weights on one device, and the forward pass from token ids to logits or to chosen tokens."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from octavo.attention.args import FIELDS, Extent, Scoring
-from octavo.core.device import Device
+from octavo.attention.args import Scoring
+from octavo.core.arithmetic import ceil_div
+from octavo.core.device import Device, Step, Workspace
+from octavo.core.dtypes import DType
 from octavo.core.records import Array
 from octavo.engine.partition import Partition
 from octavo.engine.ranks import Links
 from octavo.engine.sampling import Sampler
-from octavo.engine.tensors import VOCAB, Axis, kind_of, layer_of
+from octavo.engine.shapes import GREEDY_ONLY, LOGITS, PASS_LOGITS, PASS_TOKENS, PassShape, shape_for
+from octavo.models.tensors import VOCAB, Axis, kind_of, layer_of
 from octavo.quant.linear import linear_steps
 from octavo.quant.weight import Weight
 from octavo.transformer.args import DRAW, DRAW_WORDS, LAYER, RMS
-from octavo.transformer.blocks import Blocks, Kept, Schedule
-from octavo.transformer.cache import StackCache
+from octavo.transformer.blocks import Batch, Blocks, Kept
+from octavo.transformer.cache import CacheAccess, StackCache, new_stack_cache
 from octavo.transformer.choice import choice_steps
+from octavo.transformer.layer import Layer
 from octavo.transformer.norms import Norm
+from octavo.transformer.passes import Context, Pass, Planner, context_over, keys_bound
 
-PASS_TOKENS = 512  # at most, which bounds the buffers whatever the prompt
+Weights: TypeAlias = dict[str, Weight | Array]  # by name: matrices, and float32 vectors
+
+NO_TOKEN = -1  # its embedding is zero. It pads a pass, and stands for a token that another rank holds
 
 
 class Segment(NamedTuple):
@@ -32,32 +42,41 @@ class Segment(NamedTuple):
     wanted: int
 
 
-class _Pass(NamedTuple):
-    schedule: Schedule
-    control: Array  # draws, the sequence table, then ids, positions, and the tokens whose logits are wanted
-    logits: Array
-    best: Array
+class Flight(NamedTuple):
+    """Passes that have been queued, and that choose a token for each segment that wants one."""
+
+    downloads: list[tuple[Callable[[], np.ndarray], int]]  # each pass's tokens, and how many are real
+    last: TokenPass | None  # the only pass, if it took one token of each row, so that another can follow it
+
+    def tokens(self) -> list[int]:
+        """Wait for them. -1 stands where the logits were NaN or infinite."""
+        return [token for download, count in self.downloads for token in download()[:count].tolist()]
 
 
 class Network:
-    """Immutable: `on` makes another. What changes from call to call lives in the cache that is passed."""
+    """The weights never change: `on` makes another. A sequence's state lives in the cache that is passed."""
 
     def __init__(
         self,
         partition: Partition,
-        weights: dict[str, Any],
+        weights: Weights,
         home: Device,
         precision: str,
-        kv_dtype: Any,
-        links: Links | None,
+        kv_dtype: DType,
+        links: Links | None = None,
     ) -> None:
-        self.partition, self.weights, self.home = partition, weights, home
-        self.precision, self.kv_dtype, self.links = precision, kv_dtype, links
+        self.partition = partition
+        self.weights = weights
+        self.home = home
+        self.precision = precision
+        self.kv_dtype = kv_dtype
+        self.links = links
         self.architecture = a = partition.architecture
-        self._vocab = partition.span(Axis(a.vocab, VOCAB))
+        self.vocab = partition.span(Axis(a.vocab, VOCAB))  # this rank's tokens
+        self.planner = Planner(home)
         if links is not None:
             links.connect(home)
-        layers: dict[int | None, dict[str, Any]] = {}
+        layers: dict[int | None, Layer] = {}
         for name, weight in weights.items():
             layers.setdefault(layer_of(name), {})[kind_of(name)] = weight
         self.blocks = Blocks(
@@ -74,18 +93,27 @@ class Network:
             share=None if links is None else links.layer_share(home),
         )
 
-    def on(self, home: Device) -> "Network":
+    def on(self, home: Device) -> Network:
+        """This network with its weights on `home`."""
         if home is self.home:
             return self
+        return Network(self.partition, self.weights_on(home), home, self.precision, self.kv_dtype, self.links)
 
-        def moved(weight: Any) -> Any:
-            return (
-                weight._moved(home) if isinstance(weight, Weight) else home.upload(self.home.download(weight))
-            )
-
-        weights = {name: moved(weight) for name, weight in self.weights.items()}
+    def weights_on(self, home: Device) -> Weights:
+        """The weights themselves if they are on `home`, and otherwise copies."""
+        weights = {
+            name: weight._moved(home)
+            if isinstance(weight, Weight)
+            else home.upload(self.home.download(weight))
+            for name, weight in self.weights.items()
+        }
         home.synchronize()
-        return Network(self.partition, weights, home, self.precision, self.kv_dtype, self.links)
+        return weights
+
+    @property
+    def stages(self) -> int:
+        """Of the pipeline."""
+        return 1 if self.links is None else self.links.pipeline.size
 
     @property
     def streamed_bytes(self) -> int:
@@ -97,48 +125,118 @@ class Network:
     def new_cache(
         self, op: str, batch: int, capacity: int, page_size: int | None = None, n_pages: int | None = None
     ) -> StackCache:
-        return StackCache._for(op, self.home, self.blocks, batch, capacity, self.kv_dtype, page_size, n_pages)
+        return new_stack_cache(op, self.home, self.blocks, batch, capacity, self.kv_dtype, page_size, n_pages)
 
-    def forward(
-        self,
-        op: str,
-        cache: StackCache,
-        segments: Sequence[Segment],
-        samplers: Sequence[Sampler] | None = None,
-    ) -> np.ndarray:
-        """Append the segments, and return the wanted logits in order; or with samplers, only tokens."""
-        rows, counts = np.array([(s.row, len(s.ids)) for s in segments]).T
-        wanted, vocab = sum(s.wanted for s in segments), len(self._vocab) if self.partition.last else 0
-        on_device = samplers is not None and self.links is None
-        draws = np.array([sampler.draw() for sampler in samplers or ()], DRAW)
-        searches = max((sampler.searches for sampler in samplers or () if not sampler.greedy), default=None)
-        result = np.empty(wanted, np.int32) if on_device else np.empty((wanted, vocab), np.float32)
-        with self.home.current(), cache._growing(op, rows, counts) as past:
+    def logits(self, op: str, cache: StackCache, segments: Sequence[Segment]) -> np.ndarray:
+        """Append the segments, and return the wanted logits in order: (wanted, vocab) float32."""
+        wanted = sum(segment.wanted for segment in segments)
+        result = np.empty((wanted, len(self.vocab) if self.partition.last else 0), np.float32)
+        access = CacheAccess(cache)
+        rows, counts = _rows_and_counts(segments)
+        with self.home.current():
+            past = access.make_room(op, rows, counts)
             done = 0
-            for pieces, positions in self._passes(segments, past.tolist()):
-                plan = self._run(op, cache, pieces, positions, draws[done:], searches if on_device else None)
-                if count := len(plan.best):
-                    result[done : done + count] = self.home.download(plan.best if on_device else plan.logits)
+            for pieces, starts in self._split(segments, past.tolist()):
+                plan = self._plan(op, access, pieces, starts, LOGITS)
+                count = plan.feed(access, pieces, starts, self.vocab)
+                plan.run()
+                if count and result.size:
+                    result[done : done + count] = self.home.download(plan.logits[:count])
                     done += count
-            if self.links is None:
-                return result
-            logits = self.links.whole_logits(result if self.partition.last else None, wanted)
-            if samplers is None:
-                return logits
-            home = self.home
-            tokens = home.empty((wanted,), np.int32)
-            if wanted:
-                given = None if searches is None else home.upload(draws.view(np.int32))
-                home.run(choice_steps(cache._workspace, home.upload(logits), tokens, given, searches or 0))
-            return home.download(tokens)
+            if self.links is not None:
+                result = self.links.whole_logits(result if self.partition.last else None, wanted)
+            access.commit(rows, past + counts)
+        return result
 
-    def _passes(
+    def start(
+        self, op: str, cache: StackCache, segments: Sequence[Segment], samplers: Sequence[Sampler]
+    ) -> Flight:
+        """Append the segments, and queue the choice of a token for each that wants one, by its sampler."""
+        searches = searches_of(samplers)
+        draws = _draws(samplers, searches)
+        if self.links is not None:
+            return self._choose(self.logits(op, cache, segments), draws, searches)
+        access = CacheAccess(cache)
+        rows, counts = _rows_and_counts(segments)
+        downloads = []
+        with self.home.current():
+            past = access.make_room(op, rows, counts)
+            passes = list(self._split(segments, past.tolist()))
+            for pieces, starts in passes:
+                plan = self._plan(op, access, pieces, starts, searches)
+                count = plan.feed(access, pieces, starts, self.vocab, draws)
+                plan.run()
+                if count:
+                    downloads.append((self.home.start_download(plan.chosen), count))
+                    draws = draws[count * DRAW_WORDS :]
+            access.commit(rows, past + counts)
+        return Flight(downloads, plan if len(passes) == 1 and not plan.shape.picks else None)
+
+    def follow(
+        self, op: str, cache: StackCache, flight: Flight, rows: list[int], samplers: Sequence[Sampler]
+    ) -> Flight | None:
+        """Queue a decode step of the rows of `flight`, fed on the device with the tokens that it chooses.
+
+        That works only if both have one plan. Otherwise this does nothing, and returns None.
+        """
+        access = CacheAccess(cache)
+        segments = [Segment(row, (NO_TOKEN,), 1) for row in rows]
+        starts = cache.lengths[rows].tolist()
+        searches = searches_of(samplers)
+        with self.home.current():
+            plan = self._plan(op, access, segments, starts, searches)
+            if plan is not flight.last:
+                return None
+            row_array, counts = _rows_and_counts(segments)
+            past = access.make_room(op, row_array, counts)
+            plan.feed(access, segments, starts, self.vocab, _draws(samplers, searches))
+            plan.run(keep_last=True)
+            download = self.home.start_download(plan.chosen)
+            access.commit(row_array, past + counts)
+        return Flight([(download, len(rows))], plan)
+
+    def load_kernels(self, op: str, cache: StackCache, shapes: Iterable[PassShape]) -> None:
+        """Compile and load all that passes of these shapes over such a cache launch, by planning them.
+
+        A layer for each kind of attention is enough, and the last, which keeps only the wanted tokens.
+        """
+        scorings = self.blocks.scorings
+        indices = [*{scoring.window: index for index, scoring in enumerate(scorings)}.values(), -1]
+        layers = [self.blocks.layers[index] for index in indices]
+        blocks = replace(self.blocks, layers=layers, scorings=[scorings[index] for index in indices])
+        workspace = Workspace(self.home)
+        with self.home.current():
+            for shape in sorted(shapes, reverse=True):  # the largest first, whose buffers serve the rest
+                context = context_over(op, self.home, blocks, CacheAccess(cache), shape.extent)
+                TokenPass(
+                    workspace, self, blocks, context._replace(layers=context.layers[:1] * len(layers)), shape
+                )
+
+    def _choose(self, logits: np.ndarray, draws: np.ndarray, searches: int) -> Flight:
+        """On several ranks, each chooses for itself from the joined logits."""
+        home = self.home
+        if not len(logits):
+            return Flight([], None)
+        with home.current():
+            tokens = home.empty((len(logits),), np.int32)
+            given = None if searches == GREEDY_ONLY else home.upload(draws)
+            home.run(choice_steps(Workspace(home), home.upload(logits), tokens, given, max(searches, 0)))
+            chosen = home.download(tokens)
+        return Flight([(lambda: chosen, len(chosen))], None)
+
+    def _split(
         self, segments: Sequence[Segment], past: list[int]
     ) -> Iterator[tuple[list[Segment], list[int]]]:
-        """Cut the tokens into passes. A pipeline gets one for each stage at least, so that stages overlap."""
-        stages = 1 if self.links is None else self.links.pipeline.size
-        room = size = min(-(-sum(len(s.ids) for s in segments) // stages), PASS_TOKENS)
-        pieces, positions = [], []
+        """Cut the tokens into passes, and give each piece's position.
+
+        A pipeline gets a pass for each stage at least, so that the stages overlap.
+        """
+        total = sum(len(segment.ids) for segment in segments)
+        many_logits = sum(segment.wanted for segment in segments) > PASS_LOGITS
+        size = min(ceil_div(total, self.stages), PASS_LOGITS if many_logits else PASS_TOKENS[self.home.kind])
+        room = size
+        pieces: list[Segment] = []
+        starts: list[int] = []
         for (row, ids, wanted), position in zip(segments, past, strict=True):
             start = 0
             while start < len(ids):
@@ -146,77 +244,142 @@ class Network:
                 pieces.append(
                     Segment(row, ids[start:stop], min(max(stop - len(ids) + wanted, 0), stop - start))
                 )
-                positions.append(position + start)
-                room, start = room - (stop - start), stop
+                starts.append(position + start)
+                room -= stop - start
+                start = stop
                 if not room:
-                    yield pieces, positions
-                    pieces, positions, room = [], [], size
+                    yield pieces, starts
+                    pieces = []
+                    starts = []
+                    room = size
         if pieces:
-            yield pieces, positions
+            yield pieces, starts
 
-    def _run(
+    def _plan(
+        self, op: str, access: CacheAccess, pieces: list[Segment], starts: list[int], searches: int
+    ) -> TokenPass:
+        counts = [len(piece.ids) for piece in pieces]
+        keys = keys_bound(access.cache, max(map(sum, zip(starts, counts, strict=True))))
+        shape = shape_for(self.home.kind, counts, sum(piece.wanted for piece in pieces), keys, searches)
+
+        def build(workspace: Workspace) -> TokenPass:
+            context = context_over(op, self.home, self.blocks, access, shape.extent)
+            return TokenPass(workspace, self, self.blocks, context, shape)
+
+        return self.planner.plan(access.cache, shape, build)
+
+
+class TokenPass(Pass):
+    """The embedding, the layers, the head and the choice of tokens: those that this rank has.
+
+    The chosen tokens take the place of the ids, which come last in the control buffer. So a decode step that
+    uploads all but the ids goes on from the one before it, and the host need not have seen that one's tokens.
+    """
+
+    logits: Array  # (wanted, this rank's vocabulary) float32
+    chosen: Array  # (wanted,) int32
+
+    def __init__(
+        self, workspace: Workspace, network: Network, blocks: Blocks, context: Context, shape: PassShape
+    ) -> None:
+        self.shape = shape
+        sections = {
+            "draws": shape.wanted * DRAW_WORDS if shape.searches >= 0 else 0,
+            "picks": shape.wanted if shape.picks else 0,
+            "positions": shape.tokens if "positions" in network.weights else 0,
+            "ids": shape.tokens,
+        }
+        super().__init__(workspace, blocks, context, shape.tokens, sections, partial(self._steps, network))
+
+    def feed(
         self,
-        op: str,
-        cache: StackCache,
+        access: CacheAccess,
         pieces: list[Segment],
-        past: list[int],
-        draws: np.ndarray,
-        searches: int | None,
-    ) -> _Pass:
+        starts: list[int],
+        vocab: range,
+        draws: np.ndarray | None = None,
+    ) -> int:
+        """Set the next run's tokens, and return how many of them want logits."""
         ids: list[int] = []
         positions: list[int] = []
         picks: list[int] = []
-        for piece, start in zip(pieces, past, strict=True):
-            ids += (token - self._vocab.start if token in self._vocab else -1 for token in piece.ids)
+        for piece, start in zip(pieces, starts, strict=True):
+            ids += [token - vocab.start if token in vocab else NO_TOKEN for token in piece.ids]
             positions += range(start, start + len(piece.ids))
             picks += range(len(ids) - piece.wanted, len(ids))
-        table, extent = cache._pack(
-            [piece.row for piece in pieces], past, [len(piece.ids) for piece in pieces]
+        self.describe(
+            access.pool, [piece.row for piece in pieces], starts, [len(piece.ids) for piece in pieces]
         )
-        key = (len(ids), len(picks), extent, searches)
-        plan = cache._plan(self.blocks, key, partial(self._plan, op, cache, *key))
-        words = [] if searches is None else draws[: len(picks)].view(np.int32).tolist()
-        self.home.write(plan.control, np.array(words + table + ids + positions + picks, np.int32))
-        plan.schedule.run()
-        return plan
+        control = self.control
+        control.put("ids", ids, NO_TOKEN)
+        if len(control.host["positions"]):
+            control.put("positions", positions)
+        if self.shape.picks:
+            control.put("picks", picks)
+        if draws is not None and self.shape.searches >= 0:
+            control.put("draws", draws[: len(picks) * DRAW_WORDS])  # a padded row's top_k of 0 is greedy
+        return len(picks)
 
-    def _plan(
-        self, op: str, cache: StackCache, tokens: int, wanted: int, extent: Extent, searches: int | None
-    ) -> _Pass:
-        home, workspace, weights, links = self.home, cache._workspace, self.weights, self.links
-        words = 0 if searches is None else wanted * DRAW_WORDS
-        start = words + extent.batch * FIELDS
-        control = workspace.array("control", (start + 2 * tokens + wanted,), np.int32)
-        ids, positions, picks = control[start:], control[start + tokens :], control[start + 2 * tokens :]
-        hidden = workspace.array("hidden", (tokens, self.architecture.width), np.float32)
-        batch = cache._batch(op, self.blocks, control[words:], extent)
-
-        if links is not None and not self.partition.first:
-            steps = [links.receiver(home, hidden)]
-        else:
-            steps = weights["embed"]._decode(hidden, ids)
-            if share := links and links.embedding_share(home):
-                steps.append(partial(share.reduce, hidden))
-            if "positions" in weights:
-                steps += weights["positions"]._decode(hidden, positions, add=True)
+    def _steps(self, network: Network, workspace: Workspace, blocks: Blocks, batch: Batch) -> list[Step]:
+        links = network.links
+        steps = self._embed(network)
+        if links is not None and not network.partition.last:
+            return [
+                *steps,
+                *blocks.steps(workspace, self.hidden, batch),
+                links.sender(network.home, self.hidden),
+            ]
+        final = self.hidden
         kept = None
-        if self.partition.last and wanted < tokens:
-            kept = Kept(picks, workspace.array("kept", (wanted, hidden.shape[1]), np.float32))
-        steps += self.blocks.steps(workspace, hidden, batch, kept)
-        if links is not None and not self.partition.last:
-            steps.append(links.sender(home, hidden))
-            wanted = 0
+        if self.shape.picks:
+            final = workspace.array("kept", (self.shape.wanted, self.hidden.shape[1]), np.float32)
+            kept = Kept(self.control.device["picks"], final)
+        steps += blocks.steps(workspace, self.hidden, batch, kept)
+        return steps + self._predict(
+            network, workspace, final, blocks.working_dtype(network.home, batch.cache_dtype)
+        )
 
-        logits = workspace.array("logits", (wanted, len(self._vocab)), np.float32)
-        best = workspace.array("best", (wanted,), np.int32)
-        if logits.size:
-            normed = workspace.array(
-                "normed", (wanted, hidden.shape[1]), self.blocks.working_dtype(home, batch.cache_dtype)
+    def _embed(self, network: Network) -> list[Step]:
+        links = network.links
+        if links is not None and not network.partition.first:
+            return [links.receiver(network.home, self.hidden)]
+        steps = network.weights["embed"]._decode(self.hidden, self.control.device["ids"])
+        if share := links and links.embedding_share(network.home):
+            steps.append(partial(share.reduce, self.hidden))
+        if "positions" in network.weights:
+            steps += network.weights["positions"]._decode(
+                self.hidden, self.control.device["positions"], add=True
             )
-            norm = self.blocks.norm._replace(weight=weights["norm"], bias=weights.get("norm_bias"))
-            steps += norm.steps(home, hidden if kept is None else kept.hidden, normed)
-            steps += linear_steps(
-                workspace, normed, weights.get("head") or weights["embed"], logits, precision=self.precision
-            )
-            steps += choice_steps(workspace, logits, best, control[:words] if words else None, searches or 0)
-        return _Pass(Schedule(home, steps), control, logits, best)
+        return steps
+
+    def _predict(self, network: Network, workspace: Workspace, final: Array, dtype: DType) -> list[Step]:
+        weights = network.weights
+        searches = self.shape.searches
+        self.logits = workspace.array("logits", (len(final), len(network.vocab)), np.float32)
+        self.chosen = self.control.device["ids"][: len(final)]
+        if not self.logits.size:
+            return []
+        normed = workspace.array("normed", final.shape, dtype)
+        norm = network.blocks.norm._replace(weight=weights["norm"], bias=weights.get("norm_bias"))
+        head = weights.get("head") or weights["embed"]
+        steps = norm.steps(network.home, final, normed)
+        steps += linear_steps(workspace, normed, head, self.logits, precision=network.precision)
+        if searches == LOGITS:
+            return steps
+        draws = None if searches == GREEDY_ONLY else self.control.device["draws"]
+        return steps + choice_steps(workspace, self.logits, self.chosen, draws, max(searches, 0))
+
+
+def _rows_and_counts(segments: Sequence[Segment]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([s.row for s in segments]), np.array([len(s.ids) for s in segments])
+
+
+def searches_of(samplers: Sequence[Sampler]) -> int:
+    """The searches of a pass that serves these samplers."""
+    return max((sampler.searches for sampler in samplers if not sampler.greedy), default=GREEDY_ONLY)
+
+
+def _draws(samplers: Sequence[Sampler], searches: int) -> np.ndarray:
+    """The words of a DRAW for each sampler; none if all are greedy."""
+    draws = [] if searches == GREEDY_ONLY else [sampler.draw() for sampler in samplers]
+    return np.array(draws, DRAW).view(np.int32)

@@ -11,8 +11,8 @@ from math import gcd
 import numpy as np
 
 from octavo.core import checks
-from octavo.engine.config import Architecture
-from octavo.engine.tensors import INNER, KV_HEADS, QUERY_HEADS, VOCAB, WHOLE, Axis, Tensor, layer_of
+from octavo.models.config import Architecture
+from octavo.models.tensors import INNER, KV_HEADS, QUERY_HEADS, VOCAB, WHOLE, Axis, Tensor, layer_of
 from octavo.parallel import ProcessMesh, TensorAttr, matmul_rule
 from octavo.quant.layouts import ROW_UNIT
 
@@ -91,3 +91,8 @@ class Partition:
         a = self.architecture
         n_kv_heads = len(self.span(Axis(a.n_kv_heads * a.head_dim, KV_HEADS))) // a.head_dim
         return n_kv_heads * a.n_heads // a.n_kv_heads, n_kv_heads
+
+
+def whole_partition(architecture: Architecture) -> Partition:
+    """That of a model on one rank."""
+    return Partition(architecture, model_mesh("load_model", architecture, 1, 1), 0, None)

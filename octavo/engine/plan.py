@@ -2,19 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from octavo.attention.args import BLOCK
 from octavo.attention.rows import CACHE_DTYPES
 from octavo.attention.storage import META_WORDS
+from octavo.checkpoints.checkpoint import locate, read_manifest
+from octavo.checkpoints.recipe import Recipe, choose_recipe
 from octavo.core import checks
 from octavo.core.dtypes import FLOAT32, INT8, DType, dtype_named
-from octavo.engine.checkpoint import locate, read_manifest
-from octavo.engine.config import read_architecture, read_json
-from octavo.engine.executor import DEFAULT_CAPACITY
+from octavo.engine.engine import DEFAULT_CAPACITY
 from octavo.engine.partition import Partition, model_mesh
-from octavo.engine.recipe import Recipe, choose_recipe
-from octavo.engine.tensors import VOCAB, Axis, Tensor, kind_of, model_tensors
+from octavo.models.config import read_architecture, read_json
+from octavo.models.tensors import VOCAB, Axis, Tensor, kind_of, model_tensors
 from octavo.quant.convert import FLOAT_NAMES
 from octavo.quant.layouts import K_UNIT, ROW_UNIT, round_up, storage_bytes
 from octavo.quant.weight import count_groups
@@ -40,9 +40,9 @@ def make_plan(
     op: str,
     model: str,
     *,
-    bits: Any = "auto",
-    group_size: Any = "auto",
-    kv_dtype: Any = "float16",
+    bits: int | str | None = "auto",
+    group_size: int | str | None = "auto",
+    kv_dtype: str = "float16",
     device: str = "cpu",
     tensor_parallel: int = 1,
     pipeline_parallel: int = 1,

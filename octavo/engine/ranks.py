@@ -9,7 +9,7 @@ from octavo.core import checks
 from octavo.core.device import Device
 from octavo.core.records import Array
 from octavo.engine.partition import PIPELINE_AXIS, TENSOR_AXIS, Partition
-from octavo.engine.tensors import Tensor
+from octavo.models.tensors import Tensor
 from octavo.parallel import Shard, TensorAttr
 from octavo.parallel.group import Group, group, world
 from octavo.parallel.job import job

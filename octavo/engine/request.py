@@ -1,15 +1,23 @@
-"""One prompt on its way through generation."""
+"""One prompt on its way through generation, and the events that tell of its progress."""
 
 import secrets
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
+from octavo.checkpoints.text import Detokenizer, Vocabulary
 from octavo.core import checks
 from octavo.core.dispatch import host_integers
-from octavo.engine.network import Network
+from octavo.engine.ranks import Links
 from octavo.engine.sampling import Sampler
-from octavo.engine.text import Detokenizer, Vocabulary
+from octavo.models.config import Architecture
+
+Ids: TypeAlias = Sequence[int] | np.ndarray  # or an array of another library, on any device
+Prompt: TypeAlias = str | Ids
+Prompts: TypeAlias = Prompt | Sequence[Prompt]
+Answer: TypeAlias = str | list[int]  # in the form of its prompt
+Piece: TypeAlias = str | int
 
 
 class Options(NamedTuple):
@@ -22,7 +30,24 @@ class Options(NamedTuple):
     stop_at_eos: bool = True
 
 
-def token_ids(op: str, name: str, ids: Any, vocab: int) -> list[int]:
+class Keywords(TypedDict, total=False):
+    """The options that calls take by name."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int | None
+    chat: bool
+    stop_at_eos: bool
+
+
+def options_from(op: str, max_new_tokens: int, keywords: Keywords) -> Options:
+    for name in keywords.keys() - set(Options._fields):
+        raise TypeError(f"{op}: unknown option {name!r}; the options are {', '.join(Options._fields)}")
+    return Options(max_new_tokens, **keywords)
+
+
+def token_ids(op: str, name: str, ids: Ids, vocab: int) -> list[int]:
     array = host_integers(op, name, ids, 0, vocab - 1)
     if array.ndim != 1:
         raise ValueError(f"{op}: {name} must be one list of token ids; got shape {array.shape}")
@@ -30,8 +55,10 @@ def token_ids(op: str, name: str, ids: Any, vocab: int) -> list[int]:
 
 
 class Request:
+    """Making one checks the prompt and the options. From then on, only its scheduler changes it."""
+
     def __init__(
-        self, op: str, network: Network, vocabulary: Vocabulary, prompt: Any, options: Options
+        self, op: str, architecture: Architecture, vocabulary: Vocabulary, prompt: Prompt, options: Options
     ) -> None:
         self.limit = checks.integer(op, "max_new_tokens", options.max_new_tokens)
         self.sampler = Sampler(op, options.temperature, options.top_k, options.top_p, options.seed)
@@ -39,77 +66,114 @@ class Request:
         is_text = isinstance(prompt, str)
         if checks.flag(op, "chat", options.chat) and not is_text:
             raise TypeError(f"{op}: chat=True needs a prompt of text; got {type(prompt).__name__}")
-        a = network.architecture
-        self.prompt = token_ids(
-            op, "the prompt", vocabulary.encode(op, prompt, options.chat) if is_text else prompt, a.vocab
-        )
+        ids = vocabulary.encode(op, prompt, options.chat) if isinstance(prompt, str) else prompt
+        self.prompt = token_ids(op, "the prompt", ids, architecture.vocab)
         if not self.prompt:
             raise ValueError(f"{op}: the prompt is empty")
-        self.length = len(self.prompt) + max(self.limit - 1, 0)  # the last token is never fed back
-        if self.length > a.context:
+        self.length = len(self.prompt) + max(self.limit - 1, 0)  # at most; the last token is never fed back
+        if self.length > architecture.context:
             raise ValueError(
                 f"{op}: {len(self.prompt)} prompt tokens and max_new_tokens={self.limit} "
-                f"exceed the model's context of {a.context}"
+                f"exceed the model's context of {architecture.context}"
             )
         self._text = Detokenizer(vocabulary, [] if options.chat else self.prompt) if is_text else None
+        self._said: list[str] = []
         self.unfed = self.prompt
         self.tokens: list[int] = []
-        self.pieces: list[Any] = []  # text, or ids
         self.done = self.limit == 0
+        self.cancelled = False  # any thread may ask for that, through `Scheduler.cancel`
         self.error: BaseException | None = None
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int) -> Piece | None:
+        """Take the next token, and return what it adds to the answer, if anything."""
         if token < 0:
-            self.fail(
-                FloatingPointError(
-                    f"the logits of new token {len(self.tokens)} are NaN or infinite; try a float32 cache"
-                )
-            )
-            return
-        if token not in self._stops:
+            cause = f"the logits of new token {len(self.tokens)} are NaN or infinite; try a float32 cache"
+            self.fail(FloatingPointError(cause))
+            return None
+        stops = token in self._stops
+        if not stops:
             self.tokens.append(token)
             self.unfed = [token]
-            self._say(token if self._text is None else self._text.add(token))
-        self.done = token in self._stops or len(self.tokens) == self.limit
-        if self.done and self._text is not None:
-            self._say(self._text.flush())
-
-    def _say(self, piece: Any) -> None:
-        if piece != "":
-            self.pieces.append(piece)
+        self.done = stops or len(self.tokens) == self.limit
+        if self._text is None:
+            return None if stops else token
+        text = "" if stops else self._text.add(token)
+        if self.done:
+            text += self._text.flush()
+        self._said.append(text)
+        return text or None
 
     def fail(self, error: BaseException) -> None:
-        self.done, self.error = True, error
+        self.error = error
+        self.done = True
 
-    def result(self) -> Any:
+    def result(self) -> Answer:
+        """The answer so far, or the request's error."""
         if self.error is not None:
             raise self.error
-        return self.tokens if self._text is None else "".join(self.pieces)
+        return self.tokens if self._text is None else "".join(self._said)
 
 
-def make_requests(
-    op: str, network: Network, vocabulary: Vocabulary, prompt: Any, options: Options
-) -> tuple[list[Request], bool]:
-    """The requests of one prompt or a list of them, and whether it was a list. Each gets the same seed."""
-    if isinstance(prompt, list | tuple):
-        several = any(isinstance(item, str | list | tuple) or np.ndim(item) > 0 for item in prompt)
+class Event(NamedTuple):
+    """A request has had a token chosen, or has ended, or both. Its last event is `done`."""
+
+    request: Request
+    piece: Piece | None
+    done: bool
+
+
+class Order(NamedTuple):
+    """The requests of one call, and whether their prompts came as a list."""
+
+    requests: list[Request]
+    several: bool
+
+    def result(self) -> Answer | list[Answer]:
+        answers = [request.result() for request in self.requests]
+        return answers if self.several else answers[0]
+
+    def pieces(self, events: Iterable[Event]) -> Iterator[Piece | tuple[int, Piece]]:
+        """The stream that callers see. A request's error is raised as soon as it comes."""
+        indices = {request: index for index, request in enumerate(self.requests)}
+        for request, piece, done in events:
+            if piece is not None:
+                yield (indices[request], piece) if self.several else piece
+            if done and request.error is not None:
+                raise request.error
+
+
+def make_order(
+    op: str,
+    architecture: Architecture,
+    vocabulary: Vocabulary,
+    links: Links | None,
+    prompt: Prompts,
+    options: Options,
+) -> Order:
+    """The requests of one prompt or a list of them. Each gets the same seed."""
+    given: Any = prompt
+    if isinstance(given, list | tuple):
+        several = any(not isinstance(item, int) and _is_prompt(item) for item in given)
     else:
-        several = getattr(prompt, "ndim", 1) == 2
-    prompts = list(prompt) if several else [prompt]
+        several = getattr(given, "ndim", 1) == 2
+    prompts = list(given) if several else [given]
 
-    def build(seeds: list[Any]) -> list[Request]:
+    def build(seeds: Sequence[int | None]) -> list[Request]:
         return [
-            Request(op, network, vocabulary, p, options._replace(seed=s))
-            for p, s in zip(prompts, seeds, strict=True)
+            Request(op, architecture, vocabulary, one, options._replace(seed=seed))
+            for one, seed in zip(prompts, seeds, strict=True)
         ]
 
-    if network.links is None:
-        return build([options.seed] * len(prompts)), several
-    world = network.links.world  # every rank must draw the same tokens
-    base = world.exchange(secrets.randbits(64))[0]
+    if links is None:
+        return Order(build([options.seed] * len(prompts)), several)
+    base = links.world.exchange(secrets.randbits(64))[0]  # every rank must draw the same tokens
     seeds = [base + i if options.seed is None else options.seed for i in range(len(prompts))]
 
-    def summary(requests: list[Request]) -> dict[str, Any]:
+    def summary(requests: list[Request]) -> dict[str, object]:
         return {"the prompts": hash(tuple(tuple(r.prompt) for r in requests)), "the options": repr(options)}
 
-    return world.agree(op, lambda: build(seeds), summary), several
+    return Order(links.world.agree(op, lambda: build(seeds), summary), several)
+
+
+def _is_prompt(item: Any) -> bool:
+    return isinstance(item, str | list | tuple) or np.ndim(item) > 0

@@ -1,7 +1,5 @@
 """Arguments that several of Paddle's operators share, checked and put in the kernels' terms."""
 
-from typing import Any
-
 import numpy as np
 
 from octavo.attention.args import NO_ROPE, Rope
@@ -9,12 +7,13 @@ from octavo.attention.rows import MAX_TOKENS
 from octavo.core import checks
 from octavo.core.dispatch import Call, host_integers
 from octavo.core.dtypes import FLOATS, DType
-from octavo.core.records import Array
+from octavo.core.indices import IntegersLike
+from octavo.core.records import Array, ArrayLike
 
 HIDDEN = 1e9  # what Paddle subtracts from a score where a bool or integer mask is 0
 
 
-def refuse(op: str, **arguments: Any) -> None:
+def refuse(op: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"{op}: {name} is not supported and must be None; got {type(value).__name__}")
@@ -25,7 +24,9 @@ def precision_for(dtype: DType) -> str:
     return "fast" if dtype.itemsize == 2 else "exact"
 
 
-def column(op: str, name: str, value: Any, rows: int, least: int = 0, most: int = MAX_TOKENS) -> np.ndarray:
+def column(
+    op: str, name: str, value: IntegersLike, rows: int, least: int = 0, most: int = MAX_TOKENS
+) -> np.ndarray:
     """Integers in host memory. Paddle shapes them as (rows,) or as (rows, 1)."""
     array = host_integers(op, name, value, least, most)
     if array.shape not in ((rows,), (rows, 1)):
@@ -40,7 +41,7 @@ def check_room(op: str, past: np.ndarray, counts: np.ndarray, capacity: int) -> 
         )
 
 
-def additive_mask(call: Call, name: str, value: Any, shape: tuple[int, int, int, int]) -> Array:
+def additive_mask(call: Call, name: str, value: ArrayLike, shape: tuple[int, int, int, int]) -> Array:
     """A float mask for (batch, n_heads, queries, keys), without the queries and keys that it has to spare."""
     mask = call.array(name, value)
     batch, n_heads, queries, keys = shape
@@ -71,7 +72,7 @@ def pair_distance(op: str, head_dim: int, sections: int, neox: bool) -> int:
 
 
 def token_rope(
-    call: Call, name: str, value: Any, sections: Any, neox: Any, shape: tuple[int, int, int]
+    call: Call, name: str, value: ArrayLike, sections: int, neox: bool, shape: tuple[int, int, int]
 ) -> Rope:
     """From cosines and sines for (batch, tokens, head_dim). A token's position is `row * tokens + token`."""
     op, (batch, tokens, head_dim) = call.op, shape

@@ -1,6 +1,6 @@
 """Paddle's two attention-only operators, on tokens packed end to end with q, k and v side by side."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from octavo.attention.scoring import checked_mask
 from octavo.core import checks
 from octavo.core.device import Step, Workspace
 from octavo.core.dispatch import Call, host_integers
-from octavo.core.records import Array
+from octavo.core.indices import IntegersLike
+from octavo.core.records import Array, ArrayLike
 from octavo.paddle.arguments import additive_mask, check_room, column, pair_distance, refuse, token_rope
 from octavo.paddle.caches import checked_cache, storage_over
 from octavo.paddle.layers import query_heads
@@ -28,7 +29,9 @@ class _Tokens(NamedTuple):
     out: Array
 
     @classmethod
-    def split(cls, call: Call, name: str, qkv: Array, bias_name: str, bias: Any, pool: Array) -> "_Tokens":
+    def split(
+        cls, call: Call, name: str, qkv: Array, bias_name: str, bias: ArrayLike, pool: Array
+    ) -> "_Tokens":
         op = call.op
         n_kv_heads = checks.integer(op, "the cache's heads", pool.shape[1], 1)
         head_dim = checks.integer(op, "head_dim", pool.shape[3], 1, MAX_HEAD_DIM)
@@ -59,7 +62,7 @@ class _Tokens(NamedTuple):
         past: np.ndarray,
         counts: np.ndarray,
         mask_name: str,
-        mask: Any,
+        mask: ArrayLike,
         causal: bool,
     ) -> list[Step]:
         """Append and attend for the rows that have `counts`. `rope` has a position for each packed token."""
@@ -76,7 +79,7 @@ class _Tokens(NamedTuple):
         sequences = call.device.upload(table)
         return attention_steps(Workspace(call.device), *self, None, store, sequences, extent, rope, scoring)
 
-    def result(self, call: Call) -> Any:
+    def result(self, call: Call) -> ArrayLike:
         _, tokens, n_heads, head_dim = self.out.shape
         return call.result(self.out.reshape(tokens, n_heads * head_dim))
 
@@ -86,7 +89,7 @@ def _check_apart(call: Call, name: str, array: Array, *pools: Array) -> None:
         raise ValueError(f"{call.op}: {name} overlaps the cache")
 
 
-def _check_float_output(op: str, x: Array, compute_dtype: Any, out_scale: Any) -> None:
+def _check_float_output(op: str, x: Array, compute_dtype: str, out_scale: float) -> None:
     checks.one_of(op, "compute_dtype", compute_dtype, ("default", COMPUTE_DTYPES.get(x.dtype.name, "fp32")))
     if checks.real(op, "out_scale", out_scale) > 0:
         raise ValueError(
@@ -95,17 +98,17 @@ def _check_float_output(op: str, x: Array, compute_dtype: Any, out_scale: Any) -
 
 
 def masked_multihead_attention(
-    x: Any,
-    cache_kv: Any = None,
-    bias: Any = None,
-    src_mask: Any = None,
-    cum_offsets: Any = None,
-    sequence_lengths: Any = None,
-    rotary_tensor: Any = None,
-    beam_cache_offset: Any = None,
-    qkv_out_scale: Any = None,
-    out_shift: Any = None,
-    out_smooth: Any = None,
+    x: ArrayLike,
+    cache_kv: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    src_mask: ArrayLike | None = None,
+    cum_offsets: IntegersLike | None = None,
+    sequence_lengths: IntegersLike | None = None,
+    rotary_tensor: ArrayLike | None = None,
+    beam_cache_offset: ArrayLike | None = None,
+    qkv_out_scale: ArrayLike | None = None,
+    out_shift: ArrayLike | None = None,
+    out_smooth: ArrayLike | None = None,
     seq_len: int = 1,
     rotary_emb_dims: int = 0,
     use_neox_rotary_style: bool = False,
@@ -114,7 +117,7 @@ def masked_multihead_attention(
     quant_round_type: int = 1,
     quant_max_bound: float = 127.0,
     quant_min_bound: float = -127.0,
-) -> tuple[Any, Any]:
+) -> tuple[ArrayLike, ArrayLike]:
     """One decode step for x of shape (batch, (heads + 2 * kv heads) * head_dim). Returns `(out, cache_kv)`.
 
     `cache_kv` is (2, batch, kv heads, capacity, head_dim), with keys in plain order. A row's token goes into
@@ -151,32 +154,32 @@ def masked_multihead_attention(
 
 
 def block_multihead_attention(
-    qkv: Any,
-    key_cache: Any,
-    value_cache: Any,
-    seq_lens_encoder: Any,
-    seq_lens_decoder: Any,
-    seq_lens_this_time: Any,
-    padding_offsets: Any,
-    cum_offsets: Any,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
-    block_tables: Any,
-    pre_key_cache: Any = None,
-    pre_value_cache: Any = None,
-    cache_k_quant_scales: Any = None,
-    cache_v_quant_scales: Any = None,
-    cache_k_dequant_scales: Any = None,
-    cache_v_dequant_scales: Any = None,
-    qkv_out_scale: Any = None,
-    qkv_bias: Any = None,
-    out_shift: Any = None,
-    out_smooth: Any = None,
-    max_enc_len_this_time: Any = None,
-    max_dec_len_this_time: Any = None,
-    rope_emb: Any = None,
-    mask: Any = None,
-    tgt_mask: Any = None,
+    qkv: ArrayLike,
+    key_cache: ArrayLike,
+    value_cache: ArrayLike,
+    seq_lens_encoder: IntegersLike,
+    seq_lens_decoder: IntegersLike,
+    seq_lens_this_time: IntegersLike,
+    padding_offsets: IntegersLike,
+    cum_offsets: IntegersLike,
+    cu_seqlens_q: IntegersLike,
+    cu_seqlens_k: IntegersLike,
+    block_tables: IntegersLike,
+    pre_key_cache: ArrayLike | None = None,
+    pre_value_cache: ArrayLike | None = None,
+    cache_k_quant_scales: ArrayLike | None = None,
+    cache_v_quant_scales: ArrayLike | None = None,
+    cache_k_dequant_scales: ArrayLike | None = None,
+    cache_v_dequant_scales: ArrayLike | None = None,
+    qkv_out_scale: ArrayLike | None = None,
+    qkv_bias: ArrayLike | None = None,
+    out_shift: ArrayLike | None = None,
+    out_smooth: ArrayLike | None = None,
+    max_enc_len_this_time: IntegersLike | None = None,
+    max_dec_len_this_time: IntegersLike | None = None,
+    rope_emb: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    tgt_mask: ArrayLike | None = None,
     max_seq_len: int = -1,
     block_size: int = 64,
     use_neox_style: bool = False,
@@ -187,7 +190,7 @@ def block_multihead_attention(
     out_scale: float = -1,
     compute_dtype: str = "default",
     rope_theta: float = 10000.0,
-) -> tuple[Any, Any, Any, Any]:
+) -> tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]:
     """Paged attention for prompt and decode rows together. Returns `(out, qkv, key_cache, value_cache)`.
 
     qkv is (tokens, (heads + 2 * kv heads) * head_dim), with rows delimited by `cu_seqlens_q`, and is left as
@@ -236,7 +239,7 @@ def block_multihead_attention(
         return tokens.result(call), qkv, key_cache, value_cache
 
 
-def _pools(call: Call, key_cache: Any, value_cache: Any, block_size: int) -> tuple[Array, Array]:
+def _pools(call: Call, key_cache: ArrayLike, value_cache: ArrayLike, block_size: int) -> tuple[Array, Array]:
     op, keys = call.op, call.floats("key_cache", key_cache)
     if keys.ndim != 4 or keys.shape[2] != block_size:
         raise ValueError(
@@ -263,7 +266,13 @@ def _row_starts(op: str, bounds: np.ndarray, counts: np.ndarray, tokens: int) ->
 
 
 def _slot_rope(
-    call: Call, rope_emb: Any, neox: bool, q: Array, starts: np.ndarray, past: np.ndarray, counts: np.ndarray
+    call: Call,
+    rope_emb: ArrayLike,
+    neox: bool,
+    q: Array,
+    starts: np.ndarray,
+    past: np.ndarray,
+    counts: np.ndarray,
 ) -> Rope:
     """From cosines and sines for every slot of a row, those of each packed token."""
     op, given, (_, tokens, _, head_dim) = call.op, call.floats("rope_emb", rope_emb), q.shape

@@ -1,12 +1,14 @@
 """The per-layer lists of `fused_multi_transformer`, as layers that the stack's kernels can run."""
 
+from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from octavo.attention.args import MAX_HEAD_DIM
 from octavo.core import checks
 from octavo.core.device import Shape
 from octavo.core.dispatch import Call
+from octavo.core.records import ArrayLike
 from octavo.quant.linear import output_width
 from octavo.quant.memo import Memo
 from octavo.quant.stored import Weight, dense_weight, home_of
@@ -38,7 +40,7 @@ class HeadCounts(NamedTuple):
     head_dim: int
 
 
-def per_layer(op: str, name: str, value: Any, count: int | None = None) -> list[Any]:
+def per_layer(op: str, name: str, value: ArrayLike, count: int | None = None) -> list[ArrayLike]:
     """The entries of a list, or of an array whose first axis is the layer."""
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         raise TypeError(
@@ -49,7 +51,7 @@ def per_layer(op: str, name: str, value: Any, count: int | None = None) -> list[
     return [value[index] for index in range(len(value))]
 
 
-def by_layer(op: str, lists: tuple[Any, ...]) -> list[dict[str, Any]]:
+def by_layer(op: str, lists: tuple[Sequence[ArrayLike] | None, ...]) -> list[dict[str, ArrayLike]]:
     """The twelve lists, in the order of ARGUMENTS, as a mapping for each layer. Biases may be missing."""
     given = dict(zip(ARGUMENTS, lists, strict=True))
     count = len(per_layer(op, "qkv_weights", given["qkv"]))
@@ -62,7 +64,7 @@ def by_layer(op: str, lists: tuple[Any, ...]) -> list[dict[str, Any]]:
 
 
 def count_heads(
-    call: Call, first: dict[str, Any], n_kv_heads: int | None, transposed: bool, head_dim: int | None
+    call: Call, first: dict[str, ArrayLike], n_kv_heads: int | None, transposed: bool, head_dim: int | None
 ) -> HeadCounts:
     """From the first layer's QKV weight. A QuantizedWeight is flat, and needs its bias or `head_dim`."""
     op, qkv = call.op, first["qkv"]
@@ -97,7 +99,7 @@ def query_heads(op: str, name: str, outputs: int, n_kv_heads: int, head_dim: int
 def checked_layer(
     call: Call,
     index: int,
-    given: dict[str, Any],
+    given: dict[str, ArrayLike],
     width: int,
     heads: HeadCounts,
     grouped: bool,
@@ -132,7 +134,7 @@ def checked_layer(
     return packed_layer(call, index, layer)
 
 
-def _matrix(call: Call, label: str, value: Any, outputs: Shape, k: int, outputs_first: bool) -> Weight:
+def _matrix(call: Call, label: str, value: ArrayLike, outputs: Shape, k: int, outputs_first: bool) -> Weight:
     n, home = prod(outputs), call.device
     if isinstance(value, QuantizedWeight):
         call.on(label, home_of(value))

@@ -1,14 +1,14 @@
 """`ring_id`: the ranks among which a layer's weights are split."""
 
 import os
-from typing import Any
+from collections.abc import Sequence
 
 from octavo.core import checks
 from octavo.parallel.group import Group, group, world
 from octavo.parallel.job import job
 
 
-def ring_group(op: str, ring_id: Any) -> Group | None:
+def ring_group(op: str, ring_id: int | Sequence[int]) -> Group | None:
     """None for -1, which does not import MPI; the whole job for 0; or the ranks in a list."""
     if isinstance(ring_id, list | tuple):
         ranks = tuple(checks.integer(op, "a rank in ring_id", rank, 0, job().size - 1) for rank in ring_id)

@@ -8,34 +8,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo.attention.args import BLOCK, START, Extent, Scoring, sequence_table
+from octavo.attention.args import START, Extent, Scoring, sequence_table
 from octavo.attention.scoring import checked_mask
 from octavo.attention.storage import Storage
 from octavo.core import checks
 from octavo.core.device import Device, Workspace
 from octavo.core.dispatch import Call, host_integers
-from octavo.core.dtypes import FLOAT32, FLOAT64
-from octavo.core.records import Array
+from octavo.core.indices import IntegersLike
+from octavo.core.records import Array, ArrayLike
 from octavo.paddle.arguments import additive_mask, check_room, column, precision_for, refuse, token_rope
 from octavo.paddle.caches import checked_cache, storage_over
 from octavo.paddle.layers import HeadCounts, by_layer, checked_layer, count_heads, per_layer
 from octavo.paddle.ring import ring_group
+from octavo.quant.weight import QuantizedWeight
 from octavo.transformer.args import LAYER, RMS
-from octavo.transformer.blocks import Batch, Blocks, Schedule, Share
+from octavo.transformer.blocks import Blocks, Share
+from octavo.transformer.cache import scratch_storage
 from octavo.transformer.norms import Norm
+from octavo.transformer.passes import Context, Pass
 
 ACTIVATIONS = {"gelu": "gelu", "geglu": "geglu", "swiglu": "swiglu", "relu": "relu", "none": None}
 NORM_KINDS = {"layernorm": LAYER, "rmsnorm": RMS}
 MODES = ("upscale_in_train", "downscale_in_infer")
 
 
-class _Pass(NamedTuple):
+class _Checked(NamedTuple):
     """A call that has been checked and has written nothing yet."""
 
     x: Array
     counts: list[int]  # of each row's tokens
     blocks: Blocks
-    batch: Batch
+    context: Context
+    table: np.ndarray  # of the sequences
     prefixes: list[tuple[Array, Array]]  # (cache, what goes into its first slots)
 
     def summary(self) -> dict[str, Any]:
@@ -47,46 +51,41 @@ class _Pass(NamedTuple):
         }
 
     def run(self, home: Device, share: Share | None) -> Array:
-        x, workspace = self.x, Workspace(home)
-        hidden = home.empty((sum(self.counts), x.shape[2]), np.float32)
-        out = home.zeros(x.shape, x.dtype)
-        rows = [hidden[start:stop] for start, stop in pairwise(np.cumsum([0, *self.counts]).tolist())]
+        out = home.zeros(self.x.shape, self.x.dtype)
         with np.errstate(over="ignore"):
-            for row, tokens in enumerate(rows):
-                tokens[...] = x[row, : len(tokens)]
             for cache, prefix in self.prefixes:
                 cache[:, :, :, : prefix.shape[3]] = prefix
-            if hidden.size:
-                Schedule(home, replace(self.blocks, share=share).steps(workspace, hidden, self.batch)).run()
-            for row, tokens in enumerate(rows):
-                out[row, : len(tokens)] = tokens
+        if tokens := sum(self.counts):
+            plan = Pass(Workspace(home), replace(self.blocks, share=share), self.context, tokens)
+            plan.control.put("sequences", self.table.ravel())
+            plan.run_padded(self.x, self.counts, out)
         return out
 
 
 def fused_multi_transformer(
-    x: Any,
-    ln_scales: Sequence[Any],
-    ln_biases: Sequence[Any] | None,
-    qkv_weights: Sequence[Any],
-    qkv_biases: Sequence[Any] | None,
-    linear_weights: Sequence[Any],
-    linear_biases: Sequence[Any] | None,
-    ffn_ln_scales: Sequence[Any],
-    ffn_ln_biases: Sequence[Any] | None,
-    ffn1_weights: Sequence[Any],
-    ffn1_biases: Sequence[Any] | None,
-    ffn2_weights: Sequence[Any],
-    ffn2_biases: Sequence[Any] | None,
+    x: ArrayLike,
+    ln_scales: Sequence[ArrayLike],
+    ln_biases: Sequence[ArrayLike] | None,
+    qkv_weights: Sequence[ArrayLike | QuantizedWeight],
+    qkv_biases: Sequence[ArrayLike] | None,
+    linear_weights: Sequence[ArrayLike | QuantizedWeight],
+    linear_biases: Sequence[ArrayLike] | None,
+    ffn_ln_scales: Sequence[ArrayLike],
+    ffn_ln_biases: Sequence[ArrayLike] | None,
+    ffn1_weights: Sequence[ArrayLike | QuantizedWeight],
+    ffn1_biases: Sequence[ArrayLike] | None,
+    ffn2_weights: Sequence[ArrayLike | QuantizedWeight],
+    ffn2_biases: Sequence[ArrayLike] | None,
     pre_layer_norm: bool = True,
     epsilon: float = 1e-5,
     residual_alpha: float = 1.0,
-    cache_kvs: Sequence[Any] | None = None,
-    beam_offset: Any = None,
-    pre_caches: Sequence[Any] | None = None,
-    seq_lens: Any = None,
-    rotary_embs: Any = None,
-    time_step: Any = None,
-    attn_mask: Any = None,
+    cache_kvs: Sequence[ArrayLike] | None = None,
+    beam_offset: ArrayLike | None = None,
+    pre_caches: Sequence[ArrayLike] | None = None,
+    seq_lens: IntegersLike | None = None,
+    rotary_embs: ArrayLike | None = None,
+    time_step: IntegersLike | None = None,
+    attn_mask: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     rotary_emb_dims: int = 0,
     activation: str = "gelu",
@@ -101,7 +100,7 @@ def fused_multi_transformer(
     *,
     causal: bool | None = None,
     head_dim: int | None = None,
-) -> Any:
+) -> ArrayLike:
     """Run x, (batch, tokens, width), through every layer. Returns `out`, or `(out, cache_kvs)` with a cache.
 
     Each cache is (2, batch, kv heads, capacity, head_dim), with keys in plain order, and is written in place:
@@ -115,7 +114,7 @@ def fused_multi_transformer(
         *(ffn_ln_scales, ffn_ln_biases, ffn1_weights, ffn1_biases, ffn2_weights, ffn2_biases),
     )
 
-    def build(call: Call, inputs: Array, given: list[dict[str, Any]], caches: list[Array]) -> Blocks:
+    def build(call: Call, inputs: Array, given: list[dict[str, ArrayLike]], caches: list[Array]) -> Blocks:
         groups = max(checks.integer(op, "gqa_group_size", gqa_group_size, -(2**31)), 0)
         transposed = checks.flag(op, "trans_qkvw", trans_qkvw)
         act = ACTIVATIONS[checks.one_of(op, "activation", activation, ACTIVATIONS)]
@@ -140,7 +139,7 @@ def fused_multi_transformer(
             precision=precision_for(inputs.dtype),
         )
 
-    def plan(call: Call) -> _Pass:
+    def plan(call: Call) -> _Checked:
         refuse(op, beam_offset=beam_offset)
         checks.real(op, "dropout_rate", dropout_rate, 0, 1)
         checks.flag(op, "training", training)
@@ -191,31 +190,30 @@ def fused_multi_transformer(
             use_neox_rotary_style,
             (batch, tokens, heads.head_dim),
         )
-        storages = _in_place(call, caches) or [_scratch(call.device, inputs, heads)] * len(given)
-        attention = Batch(
-            [storage.store() for storage in storages],
-            call.device.upload(table),
+        context = Context(
+            _in_place(call, caches) or scratch_storage(call.device, blocks, inputs),
             extent,
             rope,
             causal is not None and checks.flag(op, "causal", causal),
             checked_mask(call, mask, shape),
-            storages[0].k.dtype,
         )
-        return _Pass(inputs, counts.tolist(), blocks, attention, list(zip(caches, prefixes, strict=False)))
+        return _Checked(
+            inputs, counts.tolist(), blocks, context, table, list(zip(caches, prefixes, strict=False))
+        )
 
     ring = ring_group(op, ring_id)
     with Call(op) as call:
         if ring is None or ring.size == 1:
             planned, share = plan(call), None
         else:
-            planned = ring.agree(op, partial(plan, call), _Pass.summary)
+            planned = ring.agree(op, partial(plan, call), _Checked.summary)
             ring.connect(call.device)
             share = Share(partial(ring.sum_in_place, call.device), leader=ring.index == 0)
         out = call.result(planned.run(call.device, share))
         return out if cache_kvs is None else (out, cache_kvs)
 
 
-def _caches(call: Call, name: str, value: Any, layers: int) -> list[Array]:
+def _caches(call: Call, name: str, value: ArrayLike, layers: int) -> list[Array]:
     entries = [] if value is None else per_layer(call.op, name, value, layers)
     return [checked_cache(call, f"{name}[{index}]", entry) for index, entry in enumerate(entries)]
 
@@ -238,14 +236,9 @@ def _in_place(call: Call, caches: list[Array]) -> list[Storage]:
     return [storage_over(cache[0], cache[1]) for cache in caches]
 
 
-def _scratch(home: Device, x: Array, heads: HeadCounts) -> Storage:
-    """Without a cache, this serves each layer in turn."""
-    dtype = FLOAT32 if x.dtype == FLOAT64 or home.kind == "cpu" else x.dtype
-    slots = -(-x.shape[1] // BLOCK) * BLOCK
-    return Storage.allocate(home, len(x), slots, heads.n_kv_heads, heads.head_dim, dtype)
-
-
-def _decode_slots(op: str, time_step: Any, seq_lens: Any, batch: int, tokens: int) -> np.ndarray:
+def _decode_slots(
+    op: str, time_step: IntegersLike, seq_lens: IntegersLike, batch: int, tokens: int
+) -> np.ndarray:
     """The slot that each row writes. A row at 0 is skipped."""
     step = host_integers(op, "time_step", time_step, 1)
     if step.size != 1:

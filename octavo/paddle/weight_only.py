@@ -1,13 +1,14 @@
 """Paddle's weight-only operators. Its float weights are (k, n), the transpose of a QuantizedWeight."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from octavo.core import checks
 from octavo.core.dispatch import Call
 from octavo.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, dtype_named
-from octavo.core.records import Array
+from octavo.core.records import Array, ArrayLike
 from octavo.paddle.arguments import precision_for
 from octavo.quant import layouts
 from octavo.quant.args import PADDLE
@@ -32,7 +33,7 @@ class _Format(NamedTuple):
     group_size: int | None
 
     @classmethod
-    def of(cls, op: str, algo: Any, arch: Any, group_size: Any) -> "_Format":
+    def of(cls, op: str, algo: str, arch: int | None, group_size: int) -> "_Format":
         bits = ALGO_BITS[checks.one_of(op, "algo", algo, ALGO_BITS)]
         layout = "paddle-sm70" if checks.one_of(op, "arch", arch, ARCHS) == 70 else "paddle-sm80"
         size = checks.one_of(op, "group_size", group_size, GROUP_SIZES)
@@ -67,8 +68,8 @@ class _Format(NamedTuple):
 
 
 def weight_quantize(
-    x: Any, algo: str = "weight_only_int8", arch: int | None = None, group_size: int = -1
-) -> tuple[Any, Any]:
+    x: ArrayLike, algo: str = "weight_only_int8", arch: int | None = None, group_size: int = -1
+) -> tuple[ArrayLike, ArrayLike]:
     """The int8 bytes and the scale that Paddle's CPU kernel gives for a (k, n) float16 or bfloat16 matrix.
 
     The bytes are (n, k), or (n / 2, k) for int4, in the layout of `arch`; None means 80. The scale is (n,)
@@ -91,14 +92,14 @@ def weight_quantize(
 
 
 def weight_dequantize(
-    x: Any,
-    scale: Any,
+    x: ArrayLike,
+    scale: ArrayLike,
     algo: str = "weight_only_int8",
-    out_dtype: Any = "float16",
+    out_dtype: DTypeLike = "float16",
     group_size: int = -1,
     *,
     arch: int | None = None,
-) -> Any:
+) -> ArrayLike:
     """The (k, n) matrix that `weight_quantize`'s results mean. As in Paddle, `scale` decides its dtype."""
     op = "weight_dequantize"
     form = _Format.of(op, algo, arch, group_size)
@@ -112,14 +113,14 @@ def weight_dequantize(
 
 
 def weight_only_linear(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    weight_scale: Any = None,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    weight_scale: ArrayLike | None = None,
     weight_dtype: str = "int8",
     arch: int | None = None,
     group_size: int = -1,
-) -> Any:
+) -> ArrayLike:
     """`x @ W + bias` for x of shape (..., k), where `weight` and `weight_scale` come from `weight_quantize`.
 
     The weight is permuted once, and again only if its contents change.
@@ -137,7 +138,7 @@ def weight_only_linear(
         return call.result(linear(x, qw, call.optional("bias", bias, (n,)), precision=precision_for(x.dtype)))
 
 
-def apply_per_channel_scale(x: Any, scales: Any) -> Any:
+def apply_per_channel_scale(x: ArrayLike, scales: ArrayLike) -> ArrayLike:
     """`x * scales` for x of shape (m, k) and scales of shape (k,), rounded once to the dtype of x."""
     op = "apply_per_channel_scale"
     with Call(op) as call:
@@ -152,7 +153,11 @@ def apply_per_channel_scale(x: Any, scales: Any) -> Any:
 
 
 def to_weight(
-    weight: Any, scale: Any, algo: str = "weight_only_int8", arch: int | None = None, group_size: int = -1
+    weight: ArrayLike,
+    scale: ArrayLike,
+    algo: str = "weight_only_int8",
+    arch: int | None = None,
+    group_size: int = -1,
 ) -> QuantizedWeight:
     """The results of `weight_quantize`, for these same options, as an (n, k) QuantizedWeight. Lossless."""
     form = _Format.of("to_weight", algo, arch, group_size)
@@ -160,7 +165,9 @@ def to_weight(
         return form.read(call, call.array("weight", weight), call.floats("scale", scale))
 
 
-def from_weight(qw: QuantizedWeight, algo: str | None = None, arch: int | None = None) -> tuple[Any, Any]:
+def from_weight(
+    qw: QuantizedWeight, algo: str | None = None, arch: int | None = None
+) -> tuple[ArrayLike, ArrayLike]:
     """Paddle's bytes and scale for `qw`, on its device. Lossless. `algo` defaults to weight-only."""
     op = "from_weight"
     checks.instance(op, "qw", qw, QuantizedWeight)

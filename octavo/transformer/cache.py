@@ -1,106 +1,146 @@
-"""`StackCache`: the keys and values of every layer, and the passes that have been planned over them."""
+"""`StackCache`: the keys and values of every layer. The functions after it are the library's way in."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from octavo.attention.args import Extent, Line, rounded_keys
-from octavo.attention.rotary import rope_table
+from octavo.attention.args import BLOCK, Store
+from octavo.attention.pages import PagePool
 from octavo.attention.rows import CacheRows
 from octavo.attention.storage import Storage
 from octavo.core import checks
-from octavo.core.device import Device, Workspace
-from octavo.core.records import NO_HEADS, Array, Heads
-from octavo.transformer.blocks import Batch, Blocks
-
-T = TypeVar("T")
-
-MAX_PLANS = 24
+from octavo.core.arithmetic import round_up
+from octavo.core.device import Device
+from octavo.core.dtypes import FLOAT32, FLOAT64, DType
+from octavo.core.indices import IntegersLike
+from octavo.core.records import Array, ArrayLike
+from octavo.transformer.blocks import Blocks
 
 
 class StackCache(CacheRows):
     """Made by `new_cache`. It has a KVCache's `lengths`, `truncate`, `reset` and `fork`, for all layers."""
 
-    def __init__(self, home: Device) -> None:
-        self._workspace = Workspace(home)
-        self._plans: dict[Hashable, Any] = {}
-        self._planned_for: object = None
-
-    @classmethod
-    def _for(
-        cls,
-        op: str,
-        home: Device,
-        blocks: Blocks,
-        batch: int,
-        capacity: int,
-        dtype: Any,
-        page_size: int | None,
-        n_pages: int | None,
-    ) -> "StackCache":
-        cache = cls(home)
-        shapes = [(blocks.n_kv_heads, blocks.head_dim)] * len(blocks.layers)
-        cache._allocate(op, home, shapes, batch, capacity, dtype, page_size, n_pages)
-        return cache
-
-    @classmethod
-    def _over(cls, home: Device, layers: list[Storage], lengths: np.ndarray, capacity: int) -> "StackCache":
-        cache = cls(home)
-        cache._adopt(home, layers, lengths, capacity, None)
-        return cache
-
     def append(
-        self, keys: Sequence[Any], values: Sequence[Any], *, rows: Any = None, lengths: Any = None
+        self,
+        keys: Sequence[ArrayLike],
+        values: Sequence[ArrayLike],
+        *,
+        rows: IntegersLike | None = None,
+        lengths: IntegersLike | None = None,
     ) -> None:
-        """Store a prefix: for each layer, rotated keys and values as (batch, tokens, heads, dim)."""
+        """Store a prefix: for each layer, rotated keys and values as (batch, tokens, heads, dim) floats.
+
+        They go after what `rows` hold. `lengths` counts each right-padded row's tokens.
+        """
         if not len(keys) == len(values) == len(self._layers):
             raise ValueError(
                 f"append: keys and values need {len(self._layers)} layers; got {len(keys)} and {len(values)}"
             )
         self._append("append", list(zip(keys, values, strict=True)), rows, lengths)
 
-    def read(self, layer: int, row: int) -> tuple[Any, Any]:
+    def read(self, layer: int, row: int) -> tuple[Array, Array]:
         """Copies of one layer's keys and values for a row, each (length, n_kv_heads, head_dim)."""
         return self._read("read", checks.integer("read", "layer", layer, 0, len(self._layers) - 1), row)
 
-    def _check_fits(self, op: str, home: Device, blocks: Blocks) -> None:
-        mine = (len(self._layers), *self._layers[0].k.shape[-2:], self._home.name)
+    def _send_table(self) -> None:
+        """A pass uploads its own rows of the page table, so the whole waits until `_store` needs it."""
+
+    def _store(self, layer: int) -> Store:
+        super()._send_table()
+        return super()._store(layer)
+
+
+def new_stack_cache(
+    op: str,
+    home: Device,
+    blocks: Blocks,
+    batch: int,
+    capacity: int,
+    dtype: DTypeLike,
+    page_size: int | None = None,
+    n_pages: int | None = None,
+) -> StackCache:
+    """A cache for all the layers of `blocks`. The other arguments are `KVCache`'s, and are checked."""
+    cache = StackCache()
+    shapes = [(blocks.n_kv_heads, blocks.head_dim)] * len(blocks.layers)
+    cache._allocate(op, home, shapes, batch, capacity, dtype, page_size, n_pages)
+    return cache
+
+
+def scratch_storage(home: Device, blocks: Blocks, x: Array) -> list[Storage]:
+    """For a pass over x, (batch, tokens, width), with no cache: one layer's storage serves each in turn."""
+    batch, tokens, _ = x.shape
+    dtype = FLOAT32 if x.dtype == FLOAT64 or home.kind == "cpu" else x.dtype
+    storage = Storage.allocate(
+        home, batch, round_up(tokens, BLOCK), blocks.n_kv_heads, blocks.head_dim, dtype
+    )
+    return [storage] * len(blocks.layers)
+
+
+def scratch_cache(home: Device, blocks: Blocks, x: Array) -> StackCache:
+    """`scratch_storage` as a cache."""
+    cache = StackCache()
+    cache._adopt(home, scratch_storage(home, blocks, x), np.zeros(len(x), np.int64), x.shape[1], None)
+    return cache
+
+
+class CacheAccess:
+    """What passes and the scheduler do with a StackCache, beyond its public methods."""
+
+    __slots__ = ("cache",)
+
+    def __init__(self, cache: StackCache) -> None:
+        self.cache = cache
+
+    @property
+    def layers(self) -> list[Storage]:
+        return self.cache._layers
+
+    @property
+    def dtype(self) -> DType:
+        return self.layers[0].k.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for layer in self.layers for array in layer.arrays)
+
+    @property
+    def pool(self) -> PagePool | None:
+        """None unless the cache is paged."""
+        pages = self.cache._pages
+        return pages if isinstance(pages, PagePool) else None
+
+    def check_fits(self, op: str, home: Device, blocks: Blocks) -> None:
+        mine = (len(self.layers), *self.layers[0].k.shape[-2:], self.cache.device)
         wanted = (len(blocks.layers), blocks.n_kv_heads, blocks.head_dim, home.name)
         if mine != wanted:
             raise ValueError(
                 f"{op}: the cache must have (layers, n_kv_heads, head_dim, device) = {wanted}; got {mine}"
             )
 
-    def _pack(self, rows: list[int], past: list[int], counts: list[int]) -> tuple[list[int], Extent]:
-        """The flat sequence table of a pass that appends tokens packed end to end, and an extent for it."""
-        table: list[int] = []
-        start = keys = 0
-        for row, position, count in zip(rows, past, counts, strict=True):
-            table += Line(row, start, count, position + count, count, position, position)
-            start, keys = start + count, max(keys, position + count)
-        keys = min(rounded_keys(keys), self._capacity)
-        return table, Extent(len(rows), max(counts), max(counts), keys)
+    def select(self, op: str, rows: IntegersLike | None, batch: int) -> np.ndarray:
+        """The rows that a batch appends to, checked."""
+        return self.cache._select(op, rows, batch)
 
-    def _batch(
-        self,
-        op: str,
-        blocks: Blocks,
-        sequences: Array,
-        extent: Extent,
-        causal: bool = True,
-        mask: Heads = NO_HEADS,
-    ) -> Batch:
-        stores = [self._store(layer) for layer in range(len(self._layers))]
-        rope = rope_table(op, blocks.rope, self._home, blocks.head_dim, extent.keys, spare=True)
-        return Batch(stores, sequences, extent, rope, causal, mask, self._layers[0].k.dtype)
+    def make_room(self, op: str, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Prepare `rows` for `counts` more tokens, and return their lengths, which only `commit` changes."""
+        return self.cache._make_room(op, rows, counts)
 
-    def _plan(self, owner: object, key: Hashable, build: Callable[[], T]) -> T:
-        """A recent plan of `owner`'s, or a new one. Plans hold this cache's addresses, so they live here."""
-        if owner is not self._planned_for:
-            self._plans, self._planned_for = {}, owner
-        plan = self._plans.pop(key, None) or build()
-        self._plans[key] = plan
-        if len(self._plans) > MAX_PLANS:
-            del self._plans[next(iter(self._plans))]
-        return plan
+    def commit(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+        self.cache._commit(rows, lengths)
+
+    def empty_row(self, row: int) -> None:
+        self.cache._shrink(row, 0)
+
+    def grow(self, n_pages: int) -> None:
+        """Move a paged cache into `n_pages` pages, a layer at a time. Its plans must be dropped first."""
+        cache = self.cache
+        pool = self.pool
+        assert pool is not None
+        in_use = cache.free_pages != pool.n_pages
+        with cache._home.current():
+            for index, layer in enumerate(self.layers):
+                self.layers[index] = layer.resized(cache._home, n_pages, pool.n_pages if in_use else 0)
+            pool.grow(n_pages)
+            cache._table = cache._home.upload(pool.table)

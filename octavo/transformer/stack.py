@@ -1,34 +1,30 @@
 """`TransformerStack`: any number of transformer layers in one compiled call."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from numpy.typing import DTypeLike
 
-from octavo.attention.args import FIELDS, MAX_HEAD_DIM, Extent
+from octavo.attention.args import MAX_HEAD_DIM, Extent
 from octavo.attention.rotary import Rotary, rope_table
 from octavo.attention.rows import per_row
 from octavo.attention.scoring import checked_mask, plain_scoring
-from octavo.attention.storage import Storage
 from octavo.core import checks
+from octavo.core.device import Workspace
 from octavo.core.dispatch import Call
-from octavo.core.dtypes import FLOAT32, FLOAT64
-from octavo.core.records import NO_HEADS, Array, Heads
+from octavo.core.indices import IntegersLike
+from octavo.core.records import NO_HEADS, ArrayLike, Heads
 from octavo.quant.args import ACTIVATIONS
 from octavo.quant.linear import PRECISIONS
+from octavo.quant.weight import QuantizedWeight
 from octavo.transformer.args import LAYER, RMS
-from octavo.transformer.blocks import Blocks, Schedule
-from octavo.transformer.cache import StackCache
+from octavo.transformer.blocks import Blocks
+from octavo.transformer.cache import CacheAccess, StackCache, new_stack_cache, scratch_cache
 from octavo.transformer.layer import check_shapes, packed_layer
 from octavo.transformer.norms import Norm
+from octavo.transformer.passes import Pass, Planner, context_over, keys_bound
 
 NORM_KINDS = {"rms": RMS, "layer": LAYER}
-
-
-class _Pass(NamedTuple):
-    schedule: Schedule
-    hidden: Array
-    sequences: Array
 
 
 class TransformerStack:
@@ -43,7 +39,7 @@ class TransformerStack:
 
     def __init__(
         self,
-        layers: Sequence[Mapping[str, Any]],
+        layers: Sequence[Mapping[str, QuantizedWeight | ArrayLike | None]],
         *,
         n_heads: int,
         n_kv_heads: int | None = None,
@@ -97,35 +93,36 @@ class TransformerStack:
             rope,
             checks.one_of(op, "precision", precision, PRECISIONS),
         )
+        self._planner = Planner(self._home)
 
     def new_cache(
         self,
         batch: int,
         capacity: int,
         *,
-        dtype: Any = "float16",
+        dtype: DTypeLike = "float16",
         page_size: int | None = None,
         n_pages: int | None = None,
     ) -> StackCache:
         """A cache for all the layers. The arguments are `KVCache`'s."""
-        return StackCache._for(
+        return new_stack_cache(
             "new_cache", self._home, self._blocks, batch, capacity, dtype, page_size, n_pages
         )
 
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         *,
         cache: StackCache | None = None,
-        rows: Any = None,
-        lengths: Any = None,
+        rows: IntegersLike | None = None,
+        lengths: IntegersLike | None = None,
         causal: bool = True,
-        mask: Any = None,
-    ) -> Any:
+        mask: ArrayLike | None = None,
+    ) -> ArrayLike:
         """Run x, (batch, tokens, width), through the layers, appending to `rows` of the cache, if any.
 
-        `lengths` counts each right-padded row's tokens, and the padding comes back as zeros. `mask` is as
-        in `fused_attention`.
+        The result is a new array like x. `lengths` counts each right-padded row's tokens, and the padding
+        comes back as zeros. `mask` is as in `fused_attention`.
         """
         op = "TransformerStack"
         with Call(op) as call:
@@ -143,68 +140,42 @@ class TransformerStack:
             if cache is None:
                 if rows is not None:
                     raise ValueError(f"{op}: rows picks rows of a cache, and there is none")
-                cache = self._scratch_cache(x)
-            checks.instance(op, "cache", cache, StackCache)._check_fits(op, self._home, self._blocks)
-            rows = cache._select(op, rows, batch)
-            keys = int((cache._lengths[rows] + counts).max(initial=0))
+                cache = scratch_cache(self._home, self._blocks, x)
+            access = CacheAccess(checks.instance(op, "cache", cache, StackCache))
+            access.check_fits(op, self._home, self._blocks)
+            chosen = access.select(op, rows, batch)
+            keys = int((cache.lengths[chosen] + counts).max(initial=0))
             rope_table(op, self._blocks.rope, self._home, self._blocks.head_dim, keys)
             mask = checked_mask(
                 call, mask, (batch, self._blocks.n_heads, tokens, keys if wider else tokens), wider
             )
-            with cache._growing(op, rows, counts):
-                return call.result(self._run(op, x, cache, rows, counts, causal, mask))
+            past = access.make_room(op, chosen, counts)
+            out = self._home.zeros(x.shape, x.dtype)
+            if counts.any():
+                plan = self._plan(op, access, counts.tolist(), keys, causal, mask)
+                plan.describe(access.pool, chosen.tolist(), past.tolist(), counts.tolist())
+                plan.run_padded(x, counts.tolist(), out)
+            result = call.result(out)
+            access.commit(chosen, past + counts)
+            return result
 
-    def _scratch_cache(self, x: Array) -> StackCache:
-        """Without a cache, one layer's storage serves each layer in turn."""
-        batch, tokens, _ = x.shape
-        blocks, dtype = self._blocks, FLOAT32 if x.dtype == FLOAT64 or self._home.kind == "cpu" else x.dtype
-        storage = Storage.allocate(
-            self._home, batch, -(-tokens // 16) * 16, blocks.n_kv_heads, blocks.head_dim, dtype
-        )
-        return StackCache._over(self._home, [storage] * len(blocks.layers), np.zeros(batch, np.int64), tokens)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_planner"}
 
-    def _run(
-        self,
-        op: str,
-        x: Array,
-        cache: StackCache,
-        rows: np.ndarray,
-        counts: np.ndarray,
-        causal: bool,
-        mask: Heads,
-    ) -> Array:
-        home, tokens = self._home, int(counts.sum())
-        out = home.zeros(x.shape, x.dtype)
-        if not tokens:
-            return out
-        table, extent = cache._pack(rows.tolist(), cache._lengths[rows].tolist(), counts.tolist())
-
-        def build() -> _Pass:
-            return self._plan(op, cache, tokens, extent, causal, mask)
-
-        plan = cache._plan(self._blocks, (tokens, extent, causal), build) if mask is NO_HEADS else build()
-        home.write(plan.sequences, np.array(table, np.int32))
-        if tokens == x.shape[0] * x.shape[1]:
-            pairs: list[tuple[Any, Array]] = [(..., plan.hidden.reshape(x.shape))]
-        else:
-            ends = counts.cumsum().tolist()
-            pairs = [
-                ((row, slice(n)), plan.hidden[end - n : end])
-                for row, (n, end) in enumerate(zip(counts.tolist(), ends, strict=True))
-            ]
-        for where, hidden in pairs:
-            hidden[...] = x[where]
-        plan.schedule.run()
-        with np.errstate(over="ignore"):
-            for where, hidden in pairs:
-                out[where] = hidden
-        return out
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._planner = Planner(self._home)
 
     def _plan(
-        self, op: str, cache: StackCache, tokens: int, extent: Extent, causal: bool, mask: Heads
-    ) -> _Pass:
-        workspace = cache._workspace
-        hidden = workspace.array("hidden", (tokens, self._width), np.float32)
-        sequences = workspace.array("sequences", (extent.batch * FIELDS,), np.int32)
-        batch = cache._batch(op, self._blocks, sequences, extent, causal, mask)
-        return _Pass(Schedule(self._home, self._blocks.steps(workspace, hidden, batch)), hidden, sequences)
+        self, op: str, access: CacheAccess, counts: list[int], keys: int, causal: bool, mask: Heads
+    ) -> Pass:
+        tokens = sum(counts)
+        extent = Extent(len(counts), max(counts), max(counts), keys_bound(access.cache, keys))
+
+        def build(workspace: Workspace) -> Pass:
+            context = context_over(op, self._home, self._blocks, access, extent)
+            return Pass(workspace, self._blocks, context._replace(causal=causal, mask=mask), tokens)
+
+        if mask is not NO_HEADS:  # the steps hold its address, so they serve only this call
+            return build(Workspace(self._home))
+        return self._planner.plan(access.cache, (tokens, extent, causal), build)

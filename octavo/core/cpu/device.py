@@ -8,11 +8,13 @@ import numpy as np
 
 from octavo.core.cpu.memory import address, aligned_zeros, lasting_zeros
 from octavo.core.device import Device, Program, Shape, Slot, Step, Stream
+from octavo.core.forking import LOADING
 
 
 @cache
 def _step_table() -> Any:
-    from octavo.core.cpu.threads import StepTable
+    with LOADING:
+        from octavo.core.cpu.threads import StepTable
 
     return StepTable
 

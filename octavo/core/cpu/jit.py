@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
+import filelock  # noqa: F401 (compiling takes its locks, so it must be here before `hold_across_fork`)
 import llvmlite
 import numba
 from numba import types
@@ -27,6 +28,9 @@ from octavo.core import cache, sources
 from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.pointers import cast, record_reader
 from octavo.core.cpu.target import CPU_NAME, FEATURES, TRIPLE
+from octavo.core.forking import hold_across_fork
+
+hold_across_fork(global_compiler_lock)
 
 Const = Annotated[int, "const"]  # a template parameter: each value gets its own code, less the dead branches
 

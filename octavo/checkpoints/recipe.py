@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from octavo.core import checks
-from octavo.engine.tensors import kind_of
+from octavo.models.tensors import kind_of
 from octavo.quant.weight import GROUP_SIZES
 
 MATRIX_KINDS = ("embed", "head", "qkv", "out", "up", "down")
@@ -24,8 +24,14 @@ class Recipe(NamedTuple):
         return 8 if kinds.intersection(self.keep_int8) else self.bits
 
 
-def choose_recipe(op: str, saved: Recipe | None, bits: Any, group_size: Any, keep_int8: Any) -> Recipe:
-    """ "auto" means as saved, or else the default. Any other value must agree with what was saved."""
+def choose_recipe(
+    op: str,
+    saved: Recipe | None,
+    bits: int | str | None,
+    group_size: int | str | None,
+    keep_int8: Collection[str] | str,
+) -> Recipe:
+    """The word "auto" means as saved, or else the default. Any other value must agree with what was saved."""
     asked = {
         "bits": checks.one_of(op, "bits", bits, ("auto", 8, 4, None)),
         "group_size": checks.one_of(op, "group_size", group_size, ("auto", *GROUP_SIZES)),

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from octavo.checkpoints.hub import download
+from octavo.checkpoints.recipe import Recipe, choose_recipe
 from octavo.core import checks
 from octavo.core.device import Device
 from octavo.core.dtypes import FLOAT32
 from octavo.core.records import Array
-from octavo.engine.config import read_architecture, read_json
-from octavo.engine.hub import download
-from octavo.engine.recipe import Recipe, choose_recipe
-from octavo.engine.tensors import Part, Tensor, model_tensors
+from octavo.models.config import read_architecture, read_json
+from octavo.models.tensors import Part, Tensor, model_tensors
 from octavo.quant.args import NEAREST, SEARCH
 from octavo.quant.convert import quantize_plain
 from octavo.quant.files import Plain, TensorFile

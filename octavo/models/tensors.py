@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from octavo.engine.config import Architecture
+from octavo.models.config import Architecture
 
 # What an axis counts, which decides whether and where tensor parallelism may cut it.
 WHOLE, QUERY_HEADS, KV_HEADS, INNER, VOCAB = "whole", "query heads", "kv heads", "inner", "vocab"

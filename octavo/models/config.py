@@ -220,7 +220,7 @@ def _rope(c: _Config) -> tuple[float, dict[str, Any] | None, int]:
     ):
         for spelled, value in source.items():
             key = "rope_type" if spelled == "type" else spelled
-            if value is not None and scaling.setdefault(key, value) != value:
+            if value is not None and scaling.setdefault(key, value) is not value and scaling[key] != value:
                 raise ValueError(f"{c.op}: {key} is given twice, as {scaling[key]!r} and {value!r}")
     theta = checks.positive(c.op, "rope_theta", scaling.pop("rope_theta", 10000.0))
     if scaling.get("partial_rotary_factor") == 1:

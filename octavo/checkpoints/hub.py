@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from octavo.core.forking import LOADING
+
 QUIET_SECONDS = 1.0  # files that are already cached take less, and show no bar
 
 
 def download(op: str, name: str, files: Sequence[str]) -> Path:
     """The cache folder, holding those of `files` that the model has."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
+    with LOADING:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import tqdm
 
     class LateBar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:

@@ -1,15 +1,16 @@
 """Between text and token ids: the tokenizer, the chat template, and the tokens that end an answer."""
 
-import json
 from collections.abc import Sequence
-from datetime import datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
+from octavo.checkpoints.checkpoint import SMALL_FILES
 from octavo.core import checks
-from octavo.engine.checkpoint import SMALL_FILES
-from octavo.engine.config import parse_json
+from octavo.core.forking import LOADING
+from octavo.models.config import parse_json
+
+if TYPE_CHECKING:
+    from octavo.checkpoints.template import ChatTemplate
 
 INCOMPLETE = "\ufffd"  # what a character decodes to until all its bytes have come
 
@@ -29,6 +30,8 @@ class Vocabulary:
             if name.endswith("config.json")
         }
         self._settings = settings.get("tokenizer_config.json", {})
+        self._parsed: Any = None  # the tokenizer
+        self._template: ChatTemplate | None = None
         self.stops: set[int] = set()
         for name in ("config.json", "generation_config.json"):
             if (eos := settings.get(name, {}).get("eos_token_id")) is not None:
@@ -37,8 +40,14 @@ class Vocabulary:
                     checks.integer(str(folder / name), "eos_token_id", token, -1) for token in tokens
                 )
 
-    @cached_property
+    @property
     def _tokenizer(self) -> Any:
+        if self._parsed is None:
+            with LOADING:
+                self._parsed = self._parse_tokenizer()
+        return self._parsed
+
+    def _parse_tokenizer(self) -> Any:
         if "tokenizer.json" not in self.files:
             raise ValueError(f"{self._folder} has no tokenizer.json, so this model takes only token ids")
         from tokenizers import Tokenizer
@@ -54,7 +63,7 @@ class Vocabulary:
         tokenizer.no_padding()
         return tokenizer
 
-    @cached_property
+    @property
     def chat_template(self) -> str | None:
         if "chat_template.jinja" in self.files:
             return self.files["chat_template.jinja"].decode("utf-8-sig")
@@ -67,6 +76,7 @@ class Vocabulary:
         return template
 
     def encode(self, op: str, text: str, chat: bool = False) -> list[int]:
+        """Token ids; with `chat`, of the text as a user's turn."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -87,45 +97,16 @@ class Vocabulary:
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         try:
-            return self._template.render(
-                messages=[{"role": "user", "content": text}],
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **tokens,
-            )
+            if self._template is None:
+                with LOADING:
+                    from octavo.checkpoints.template import ChatTemplate
+
+                    self._template = ChatTemplate(self.chat_template)
+            return self._template.render(text, tokens)
         except Exception as error:  # a template can raise anything
             raise ValueError(
                 f"{op}: the model's chat template failed: {type(error).__name__}: {error}"
             ) from None
-
-    @cached_property
-    def _template(self) -> Any:
-        from jinja2.ext import Extension
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        class Generation(Extension):
-            """Marks the assistant's part for training, and renders as its contents."""
-
-            tags = {"generation"}  # noqa: RUF012 (jinja2 declares it)
-
-            def parse(self, parser: Any) -> Any:
-                next(parser.stream)
-                return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-        def refuse(message: str) -> NoReturn:
-            raise ValueError(message)
-
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
-        )
-        sandbox.globals.update(
-            raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-        )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
-        return sandbox.from_string(self.chat_template or "")
 
 
 class Detokenizer:

@@ -4,18 +4,21 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from octavo.checkpoints.checkpoint import MANIFEST, MANIFEST_VERSION, Checkpoint
+from octavo.checkpoints.recipe import Recipe
+from octavo.checkpoints.text import Vocabulary
 from octavo.core.cpu.device import CPU
 from octavo.core.device import Device
-from octavo.engine.checkpoint import MANIFEST, MANIFEST_VERSION, Checkpoint
-from octavo.engine.recipe import Recipe
-from octavo.engine.text import Vocabulary
+from octavo.core.records import Array
 from octavo.quant.convert import embedding
 from octavo.quant.files import checked_path, replacing, save
 from octavo.quant.weight import QuantizedWeight, Weight
+
+HostTensor: TypeAlias = QuantizedWeight | np.ndarray
 
 SHARD_BYTES = 32 << 20  # a file is closed once it has this much, which bounds what waits in memory
 ERROR_ELEMENTS = 1 << 20  # compared at a time
@@ -27,7 +30,7 @@ class Report(NamedTuple):
     errors: dict[str, float]  # |W - dequantized| / |W| for each quantized tensor
 
 
-def on_host(home: Device, weight: Any) -> Any:
+def on_host(home: Device, weight: Weight | Array) -> HostTensor:
     """A QuantizedWeight on the CPU, or a new NumPy array."""
     if isinstance(weight, QuantizedWeight):
         return weight._moved(CPU)
@@ -40,7 +43,7 @@ def write_folder(
     folder: str | os.PathLike[str],
     files: dict[str, bytes],
     recipe: Recipe,
-    tensors: Iterable[tuple[str, Any]],
+    tensors: Iterable[tuple[str, HostTensor]],
 ) -> None:
     """The folder appears whole or not at all, and replaces nothing but an empty one."""
     folder = checked_path(op, folder)
@@ -60,10 +63,12 @@ def write_folder(
             raise type(error)(f"{op}: cannot write {folder}: {reason}") from error
 
 
-def _fill(folder: Path, files: dict[str, bytes], recipe: Recipe, tensors: Iterable[tuple[str, Any]]) -> None:
+def _fill(
+    folder: Path, files: dict[str, bytes], recipe: Recipe, tensors: Iterable[tuple[str, HostTensor]]
+) -> None:
     folder.mkdir()
     shards: list[str] = []
-    pending: dict[str, Any] = {}
+    pending: dict[str, HostTensor] = {}
 
     def flush() -> None:
         shards.append(f"weights-{len(shards):05}.safetensors")
@@ -92,7 +97,7 @@ def quantize_checkpoint(
         raise ValueError(f"{op}: {checkpoint.folder} was saved by Octavo; quantize the original checkpoint")
     errors = {}
 
-    def tensors() -> Iterator[tuple[str, Any]]:
+    def tensors() -> Iterator[tuple[str, HostTensor]]:
         for name in progress(list(checkpoint.tensors)):
             tensor = checkpoint.tensors[name]
             rows, cols = (

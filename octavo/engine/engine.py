@@ -1,0 +1,178 @@
+"""What a `Model` holds, and what an `Executor` borrows: the weights, and the schedulers that run on them."""
+
+import os
+import threading
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from octavo.checkpoints.recipe import Recipe
+from octavo.checkpoints.text import Vocabulary
+from octavo.core.arithmetic import ceil_div
+from octavo.core.cpu.device import CPU
+from octavo.core.device import Device
+from octavo.core.forking import repair_after_fork
+from octavo.engine.network import Network
+from octavo.engine.request import Event, Options, Order, Prompts, Request, make_order
+from octavo.engine.scheduler import Limits, Scheduler
+from octavo.engine.shapes import PASS_TOKENS, telling_shapes
+
+DEFAULT_CAPACITY = 4096
+MAX_ROWS = 64  # of one `generate` call at a time
+PAGE_SIZE = 64  # of that call's cache
+KEPT_BYTES = 128 << 20  # of such caches, kept for later calls with their plans; or half the weights, if more
+
+
+@dataclass
+class Lease:
+    """An executor's hold on a model. `state` is the executor's."""
+
+    state: str = "new"
+
+
+class _Session:
+    """The scheduler of one `generate` or `stream` call. Its lock is held while a pass runs."""
+
+    def __init__(self, scheduler: Scheduler, requests: list[Request]) -> None:
+        self.lock = threading.RLock()
+        self.scheduler: Scheduler | None = scheduler
+        self.steps = scheduler.run(requests)
+
+    def end(self) -> Scheduler | None:
+        """Cancel what is left, and give the scheduler up. None if that has been done."""
+        with self.lock:
+            scheduler = self.scheduler
+            self.scheduler = None
+            self.steps.close()
+            return scheduler
+
+
+class Engine:
+    """The one owner of a model's weights. They lie on `device`, or wait in host memory for a call."""
+
+    def __init__(self, network: Network, device: Device, vocabulary: Vocabulary, recipe: Recipe) -> None:
+        self.network = network  # wherever it is now; `placed` gives one to compute with
+        self.device = device
+        self.vocabulary = vocabulary
+        self.recipe = recipe
+        self.architecture = network.architecture
+        self.links = network.links
+        self.nbytes = sum(weight.nbytes for weight in network.weights.values())
+        self.lock = threading.RLock()  # held while the weights move, or the lease changes its state
+        self._lease = Lease()
+        self._idle: list[Scheduler] = []
+        self._sessions: weakref.WeakSet[_Session] = weakref.WeakSet()
+        self._process = os.getpid()
+        repair_after_fork(self)
+
+    @property
+    def limits(self) -> Limits:
+        """Those of a `generate` call: whatever fits the model's context."""
+        context = self.architecture.context
+        pages = MAX_ROWS * ceil_div(context, PAGE_SIZE)
+        return Limits(
+            MAX_ROWS, context, PAGE_SIZE, pages, PASS_TOKENS[self.device.kind] * self.network.stages, True
+        )
+
+    def new_lease(self) -> Lease:
+        """Take the model from its last executor, which must not be in use."""
+        with self.lock:
+            if self._lease.state == "ready":
+                raise RuntimeError("Executor: another executor is running this model; call its reset() first")
+            self._lease.state = "replaced"
+            self._lease = Lease()
+            return self._lease
+
+    def check_process(self, op: str) -> None:
+        if self._process != os.getpid() and (self.device is not CPU or self.links is not None):
+            raise RuntimeError(f"{op}: CUDA and MPI do not survive a fork; start processes with 'spawn'")
+
+    def placed(self, op: str) -> Network:
+        """The network, on the model's device."""
+        self.check_process(op)
+        with self.lock:
+            if self._lease.state == "detached":
+                raise RuntimeError(f"{op}: the model's executor is detached; call its prepare() first")
+            if self.network.home is not self.device:
+                self.network = self.network.on(self.device)
+                self.device.release()  # the pinned memory that the weights passed through
+            return self.network
+
+    def detach(self) -> None:
+        """Move the weights to host memory, once the lease says "detached" and so keeps new calls out.
+
+        A `generate` call that is under way is waited for. A stream is ended, since nobody may ever resume it.
+        """
+        with self.lock:
+            sessions = list(self._sessions)
+        for session in sessions:
+            session.end()
+        with self.lock:
+            if self._lease.state == "detached":
+                self._idle.clear()
+                self.network = self.network.on(CPU)
+                self.device.release()
+
+    def order(self, op: str, prompt: Prompts, options: Options) -> Order:
+        """The checked requests of a call."""
+        return make_order(op, self.architecture, self.vocabulary, self.links, prompt, options)
+
+    def load_kernels(self, op: str, limits: Limits, searches: int) -> None:
+        """Compile and load every kernel that a scheduler with these limits can come to launch."""
+        network = self.placed(op)
+        kind = self.device.kind
+        tokens = min(limits.chunk + limits.rows, limits.rows * limits.capacity, PASS_TOKENS[kind])
+        cache = network.new_cache(op, 1, limits.capacity, limits.page_size, 1)
+        network.load_kernels(op, cache, telling_shapes(kind, tokens, limits.rows, limits.capacity, searches))
+
+    def finish(self, op: str, requests: list[Request]) -> None:
+        """Run requests to their ends, on this thread."""
+        session = self._open(op, requests)
+        with session.lock, closing(self._events(op, session)) as events:
+            for _ in events:
+                pass
+
+    def events(self, op: str, requests: list[Request]) -> Iterator[Event]:
+        """The events of requests. Passes run as they are asked for; dropping them cancels the rest."""
+        yield from self._events(op, self._open(op, requests))
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        for session in list(self._sessions):
+            if not session.lock.acquire(blocking=False):  # another thread was in the middle of a pass
+                self._sessions.discard(session)
+            else:
+                session.lock.release()
+
+    def _open(self, op: str, requests: list[Request]) -> _Session:
+        with self.lock:
+            network = self.placed(op)
+            scheduler = self._idle.pop() if self._idle else Scheduler(op, network, self.limits)
+            scheduler.op = op
+            session = _Session(scheduler, requests)
+            self._sessions.add(session)
+            return session
+
+    def _events(self, op: str, session: _Session) -> Generator[Event, None, None]:
+        try:
+            while True:
+                with session.lock:
+                    if session.scheduler is None:
+                        raise RuntimeError(f"{op}: the model's executor was detached during this call")
+                    events = next(session.steps, None)
+                if events is None:
+                    return
+                yield from events
+        finally:
+            self._keep(session.end())
+
+    def _keep(self, scheduler: Scheduler | None) -> None:
+        """A scheduler's plans hold its cache's addresses, so the two are kept or given back together."""
+        if scheduler is None or scheduler.busy:
+            return
+        with self.lock:
+            kept = scheduler.nbytes + sum(other.nbytes for other in self._idle)
+            usable = scheduler.network is self.network and self._lease.state != "detached"
+            if usable and kept <= max(KEPT_BYTES, self.nbytes // 2):
+                self._idle.append(scheduler)
