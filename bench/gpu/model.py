@@ -10,7 +10,7 @@ import torch
 import octavo as ov
 from bench.gpu import timing
 from bench.gpu.timing import COPY, Table, as_cupy, normal
-from octavo.engine.building import build_model
+from octavo.engine.loading import build_model
 
 CONFIG = {
     "model_type": "llama",

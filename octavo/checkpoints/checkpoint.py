@@ -18,7 +18,7 @@ from octavo.models.tensors import Part, Tensor, model_tensors
 from octavo.quant.args import NEAREST, SEARCH
 from octavo.quant.convert import quantize_plain
 from octavo.quant.files import Plain, TensorFile
-from octavo.quant.weight import Weight, dense_weight
+from octavo.quant.stored import Weight, dense_weight, permuted
 
 MANIFEST, MANIFEST_VERSION = "octavo.json", 1
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -184,7 +184,7 @@ class Checkpoint:
             op, home, home.upload(self.floats(name, rows, needed)), bits, recipe.group_size, FLOAT32, rule
         )
         return (
-            weight._permuted(home.kind) if needed == cols else Plain.of(weight).columns(cols).weight(op, home)
+            permuted(weight, home.kind) if needed == cols else Plain.of(weight).columns(cols).weight(op, home)
         )
 
 

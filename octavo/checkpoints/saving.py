@@ -16,7 +16,8 @@ from octavo.core.device import Device
 from octavo.core.records import Array
 from octavo.quant.convert import embedding
 from octavo.quant.files import checked_path, replacing, save
-from octavo.quant.weight import QuantizedWeight, Weight
+from octavo.quant.stored import Weight, elements, moved
+from octavo.quant.weight import QuantizedWeight
 
 HostTensor: TypeAlias = QuantizedWeight | np.ndarray
 
@@ -33,9 +34,9 @@ class Report(NamedTuple):
 def on_host(home: Device, weight: Weight | Array) -> HostTensor:
     """A QuantizedWeight on the CPU, or a new NumPy array."""
     if isinstance(weight, QuantizedWeight):
-        return weight._moved(CPU)
+        return moved(weight, CPU)
     with home.current():
-        return np.array(home.download(weight._dense() if isinstance(weight, Weight) else weight))
+        return np.array(home.download(elements(weight) if isinstance(weight, Weight) else weight))
 
 
 def write_folder(

@@ -31,7 +31,7 @@ from octavo.parallel.job import job
 from octavo.quant.args import NEAREST, SEARCH
 from octavo.quant.convert import quantize_plain
 from octavo.quant.linear import PRECISIONS
-from octavo.quant.weight import Weight, dense_weight
+from octavo.quant.stored import Weight, dense_weight, permuted
 
 
 def with_progress(names: list[str], label: str, shown: bool) -> Iterable[str]:
@@ -159,7 +159,7 @@ def build_model(
                 return dense_weight(home, floats)
             rule = SEARCH if code_bits == 4 else NEAREST
             plain = quantize_plain(op, home, floats, code_bits, recipe.group_size, FLOAT32, rule)
-            return plain._permuted(home.kind)
+            return permuted(plain, home.kind)
 
     tensors = model_tensors(architecture, own_head=not architecture.tied)
     weights = {name: packed(name, tensor.shape) for name, tensor in tensors.items()}

@@ -20,7 +20,7 @@ from octavo.engine.sampling import Sampler
 from octavo.engine.shapes import GREEDY_ONLY, LOGITS, PASS_LOGITS, PASS_TOKENS, PassShape, shape_for
 from octavo.models.tensors import VOCAB, Axis, kind_of, layer_of
 from octavo.quant.linear import linear_steps
-from octavo.quant.weight import Weight
+from octavo.quant.stored import Weight, decode_steps, moved
 from octavo.transformer.args import DRAW, DRAW_WORDS, LAYER, RMS
 from octavo.transformer.blocks import Batch, Blocks, Kept
 from octavo.transformer.cache import CacheAccess, StackCache, new_stack_cache
@@ -102,7 +102,7 @@ class Network:
     def weights_on(self, home: Device) -> Weights:
         """The weights themselves if they are on `home`, and otherwise copies."""
         weights = {
-            name: weight._moved(home)
+            name: moved(weight, home)
             if isinstance(weight, Weight)
             else home.upload(self.home.download(weight))
             for name, weight in self.weights.items()
@@ -343,12 +343,12 @@ class TokenPass(Pass):
         links = network.links
         if links is not None and not network.partition.first:
             return [links.receiver(network.home, self.hidden)]
-        steps = network.weights["embed"]._decode(self.hidden, self.control.device["ids"])
+        steps = decode_steps(network.weights["embed"], self.hidden, self.control.device["ids"])
         if share := links and links.embedding_share(network.home):
             steps.append(partial(share.reduce, self.hidden))
         if "positions" in network.weights:
-            steps += network.weights["positions"]._decode(
-                self.hidden, self.control.device["positions"], add=True
+            steps += decode_steps(
+                network.weights["positions"], self.hidden, self.control.device["positions"], add=True
             )
         return steps
 
@@ -362,8 +362,8 @@ class TokenPass(Pass):
         normed = workspace.array("normed", final.shape, dtype)
         norm = network.blocks.norm._replace(weight=weights["norm"], bias=weights.get("norm_bias"))
         head = weights.get("head") or weights["embed"]
-        steps = norm.steps(network.home, final, normed)
-        steps += linear_steps(workspace, normed, head, self.logits, precision=network.precision)
+        product = linear_steps(workspace, normed, head, self.logits, precision=network.precision)
+        steps = norm.before(network.home, final, normed, product)
         if searches == LOGITS:
             return steps
         draws = None if searches == GREEDY_ONLY else self.control.device["draws"]

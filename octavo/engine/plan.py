@@ -17,7 +17,7 @@ from octavo.models.config import read_architecture, read_json
 from octavo.models.tensors import VOCAB, Axis, Tensor, kind_of, model_tensors
 from octavo.quant.convert import FLOAT_NAMES
 from octavo.quant.layouts import K_UNIT, ROW_UNIT, round_up, storage_bytes
-from octavo.quant.weight import count_groups
+from octavo.quant.stored import count_groups
 
 
 class RankPlan(NamedTuple):

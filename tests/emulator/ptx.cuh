@@ -82,7 +82,6 @@ DEVICE T atomicAdd(T* at, T value) {
   store_unchecked(at, before + value);
   return before;
 }
-DEVICE void __threadfence() {}
 
 DEVICE char* shared_memory() { return machine::shared_memory(); }
 DEVICE float half_to_float(unsigned short bits) { return machine::to_float(bits, false); }

@@ -18,6 +18,7 @@ DEVICE i64 block_max(i64 value) {
 }
 
 KERNEL __launch_bounds__(THREADS) argmax(const ChoiceLaunch a) {
+  follow_previous_kernel();
   i64 row = blockIdx.x / (unsigned)a.chunks;
   i64 first = blockIdx.x % (unsigned)a.chunks * (i64)CHUNK + threadIdx.x;
   float logits[RUN];
@@ -28,7 +29,7 @@ KERNEL __launch_bounds__(THREADS) argmax(const ChoiceLaunch a) {
 
   if (a.chunks > 1) {
     if (threadIdx.x == 0) a.parts[blockIdx.x] = best;
-    if (!arrived_last(a, row)) return;
+    if (!arrives_last(a.arrivals + row, a.chunks)) return;
     for (i64 chunk = threadIdx.x; chunk < a.chunks; chunk += THREADS)
       best = greater(best, load_fresh(a.parts + row * a.chunks + chunk));
     best = block_max(best);

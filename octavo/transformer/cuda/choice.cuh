@@ -79,20 +79,6 @@ DEVICE i64 point_on(i64 weight, double uniform) { return lesser((i64)(uniform * 
 // What another block of this launch wrote, which L1 must not serve.
 DEVICE i64 load_fresh(const i64* at) { return *(const volatile i64*)at; }
 
-// Whether every other block of the row has finished. If so, all that they wrote can be read.
-DEVICE bool arrived_last(const ChoiceLaunch& a, i64 row) {
-  int* last = (int*)(shared_memory() + SCAN_BYTES) - 1;
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    *last = atomicAdd(a.arrivals + row, 1) == a.chunks - 1;
-    if (*last) a.arrivals[row] = 0;
-    __threadfence();
-  }
-  __syncthreads();
-  return *last;
-}
-
 struct alignas(16) Tally {
   i64 count, weight;
 };

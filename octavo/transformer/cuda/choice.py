@@ -28,9 +28,8 @@ class ChoiceLaunch(NamedTuple):
 
 
 def _kernel(name: str, shared_bytes: int) -> Kernel:
-    return Kernel(
-        "transformer", name, ChoiceLaunch, THREADS, shared_bytes, (("CHUNK", CHUNK), ("BINS", BINS))
-    )
+    defines = (("CHUNK", CHUNK), ("BINS", BINS))
+    return Kernel("transformer", name, ChoiceLaunch, THREADS, shared_bytes, defines, starts_early=True)
 
 
 _ARGMAX = _kernel("argmax", 256)

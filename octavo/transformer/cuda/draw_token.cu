@@ -47,6 +47,7 @@ DEVICE Place find_chunk(const ChoiceLaunch& a, i64 row, Search& s, double unifor
 }
 
 KERNEL __launch_bounds__(THREADS) draw_token(const ChoiceLaunch a) {
+  follow_previous_kernel();
   i64 row = blockIdx.x / (unsigned)a.chunks;
   Draw draw = draw_of(a, row);
   int best = a.call.tokens[row];
@@ -57,7 +58,7 @@ KERNEL __launch_bounds__(THREADS) draw_token(const ChoiceLaunch a) {
   Tally each[RUN], total;
   sum_before(tally_run(each, a.call, row, blockIdx.x % (unsigned)a.chunks, search, peak, draw.scale), total);
   if (threadIdx.x == 0) ((Tally*)a.parts)[blockIdx.x] = total;
-  if (!arrived_last(a, row)) return;
+  if (!arrives_last(a.arrivals + row, a.chunks)) return;
 
   Place place = find_chunk(a, row, search, draw.uniform);
   Tally before = place.before + sum_before(tally_run(each, a.call, row, place.chunk, search, peak, draw.scale), total);

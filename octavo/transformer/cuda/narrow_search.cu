@@ -85,6 +85,7 @@ DEVICE void choose_bin(Search s, const Draw& draw, i64* bins, Search& next) {
 }
 
 KERNEL __launch_bounds__(THREADS) narrow_search(const ChoiceLaunch a) {
+  follow_previous_kernel();
   i64 row = blockIdx.x / (unsigned)a.chunks, chunk = blockIdx.x % (unsigned)a.chunks;
   Draw draw = draw_of(a, row);
   int best = a.call.tokens[row];
@@ -96,5 +97,5 @@ KERNEL __launch_bounds__(THREADS) narrow_search(const ChoiceLaunch a) {
   load_logits(logits, a.call, row, chunk * CHUNK + threadIdx.x, THREADS);
   i64* bins = (i64*)a.bins + row * 2 * BINS;
   fill_bins(a.call, logits, search, peak, draw.scale, bins);
-  if (arrived_last(a, row)) choose_bin(search, draw, bins, stored_search(a, row));
+  if (arrives_last(a.arrivals + row, a.chunks)) choose_bin(search, draw, bins, stored_search(a, row));
 }
