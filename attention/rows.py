@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from octavo.attention.args import BLOCK, MAX_HEAD_DIM, NO_ROPE, AppendArgs, Store, sequence_table
+from octavo.attention.kernels import kernels_for
 from octavo.attention.pages import CallerPages, PagePool
 from octavo.attention.storage import Storage
 from octavo.core import checks
@@ -211,7 +212,7 @@ class CacheRows:
                 steps = []
                 for layer, (k, v) in enumerate(pairs):
                     args = AppendArgs(heads(k), heads(v), self._store(layer), table, NO_ROPE, tokens)
-                    steps += self._home.kernels("attention").append(args, batch)
+                    steps += kernels_for(self._home).append(args, batch)
                 self._home.run(steps)
 
     def _read(self, op: str, layer: int, row: int) -> tuple[Array, Array]:

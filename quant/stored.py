@@ -120,24 +120,6 @@ class Weight:
     def __copy__(self) -> Self:
         return type(self)(self._contents)
 
-    # To go once nothing uses them.
-    _home = property(lambda self: self._contents.home)
-    _data = property(lambda self: self._contents.data)
-    _packed = property(lambda self: self._contents.packed)
-    _code = property(lambda self: self._contents.code)
-
-    def _permuted(self, layout: str) -> Self:
-        return permuted(self, layout)
-
-    def _moved(self, target: Device) -> Self:
-        return moved(self, target)
-
-    def _dense(self) -> Array:
-        return elements(self)
-
-    def _decode(self, *args: Any, **options: Any) -> list[Step]:
-        return decode_steps(self, *args, **options)
-
 
 def contents(weight: Weight) -> Contents:
     return weight._contents

@@ -17,7 +17,6 @@ from octavo.core.records import Array, ArrayLike
 from octavo.core.repeat import describe_with
 from octavo.quant import layouts
 from octavo.quant.stored import Contents, Weight, contents, count_groups, elements, moved
-from octavo.quant.stored import dense_weight as dense_weight
 
 GROUP_SIZES = (None, 32, 64, 128)
 CODE_OF_BITS = {8: I8, 4: I4}

@@ -274,7 +274,7 @@ def use_nccl(folder):
     worker = threading.Thread(target=gpu.synchronize)  # a new thread's current GPU is the first
     worker.start()
     worker.join()
-    assert job().rank in streams.contexts
+    assert streams.contexts == {job().rank}
     if job().rank == 1:
         return
     streams.PATIENCE = float("inf")

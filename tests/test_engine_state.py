@@ -18,6 +18,7 @@ import pytest
 import octavo as ov
 from octavo.engine.model import engine_of
 from octavo.engine.network import Network
+from octavo.quant.stored import contents
 from tests.compare import assert_same_bits
 from tests.models import altered, tiny
 from tests.test_executor import FULL, PATIENCE, held
@@ -117,7 +118,7 @@ def test_detach_ends_a_stream_and_frees_the_weights_under_it(backend):
     want = model.generate([1], 4, **FULL)
     started, unstarted = model.stream([1], 9, **FULL), model.stream([1], 9, **FULL)
     assert [next(started), next(started)] == want[:2]
-    weight = weakref.ref(engine_of(model).network.weights["head"]._data)
+    weight = weakref.ref(contents(engine_of(model).network.weights["head"]).data)
     executor = ov.Executor(model, max_batch=1, capacity=8)
     executor.detach()
     assert (weight() is None) == (backend.device != "cpu")
