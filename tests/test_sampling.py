@@ -17,7 +17,7 @@ def choose(backend, logits, samplers=None, uniforms=None):
     device = device_named("test", backend.device)
     tokens, draws, searches = backend.put(np.zeros(len(logits), np.int32)), None, 0
     if samplers is not None:
-        draws = np.array([sampler.draw() for sampler in samplers], DRAW)
+        draws = np.array([sampler.draw(0) for sampler in samplers], DRAW)
         if uniforms is not None:
             draws["uniform"] = uniforms
         draws, searches = backend.put(draws.view(np.int32)), max(sampler.searches for sampler in samplers)

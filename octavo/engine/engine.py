@@ -1,11 +1,13 @@
 """What a `Model` holds, and what an `Executor` borrows: the weights, and the schedulers that run on them."""
 
+import json
 import os
 import threading
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 
 from octavo.checkpoints.recipe import Recipe
 from octavo.checkpoints.text import Vocabulary
@@ -66,6 +68,10 @@ class Engine:
         self._process = os.getpid()
         repair_after_fork(self)
 
+    def __repr__(self) -> str:
+        """The same on every rank, since ranks compare their options."""
+        return f"Engine({self.architecture}, {self.recipe})"
+
     @property
     def limits(self) -> Limits:
         """Those of a `generate` call: whatever fits the model's context."""
@@ -87,6 +93,20 @@ class Engine:
     def check_process(self, op: str) -> None:
         if self._process != os.getpid() and (self.device is not CPU or self.links is not None):
             raise RuntimeError(f"{op}: CUDA and MPI do not survive a fork; start processes with 'spawn'")
+
+    def check_draft(self, op: str, draft: "Engine") -> None:
+        """Refuse a model that cannot guess for this one."""
+        sizes = (draft.architecture.vocab, self.architecture.vocab)
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"{op}: the draft's vocabulary has {sizes[0]} tokens, and the model's {sizes[1]}"
+            )
+        theirs, ours = (engine.vocabulary.files.get("tokenizer.json") for engine in (draft, self))
+        if theirs and ours and theirs != ours and _spellings(theirs) != _spellings(ours):
+            raise ValueError(f"{op}: the draft's vocabulary is not the model's: their tokens differ")
+        if draft.links is not None and self.links is None:
+            raise ValueError(f"{op}: a model on one rank needs a draft on one rank")
+        draft.placed(op)
 
     def placed(self, op: str) -> Network:
         """The network, on the model's device."""
@@ -176,3 +196,11 @@ class Engine:
             usable = scheduler.network is self.network and self._lease.state != "detached"
             if usable and kept <= max(KEPT_BYTES, self.nbytes // 2):
                 self._idle.append(scheduler)
+
+
+@lru_cache(maxsize=4)
+def _spellings(tokenizer_json: bytes) -> int:
+    """A hash of each token's text and id. Files that differ only in their settings have the same one."""
+    parsed = json.loads(tokenizer_json)
+    added = sorted((token["id"], token["content"]) for token in parsed.get("added_tokens", ()))
+    return hash(json.dumps([parsed.get("model", {}).get("vocab"), added], sort_keys=True))

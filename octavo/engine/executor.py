@@ -13,7 +13,7 @@ from octavo.checkpoints.saving import on_host, write_folder
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
 from octavo.engine.engine import DEFAULT_CAPACITY
-from octavo.engine.model import Model, engine_of
+from octavo.engine.model import Model, draft_engine, engine_of
 from octavo.engine.queueing import RequestQueue
 from octavo.engine.request import (
     Answer,
@@ -128,7 +128,7 @@ class Executor:
         """`Model.generate` on the prepared cache. Any number of threads may call it, beside `submit`."""
         op = "run"
         requests = self._ready(op)
-        order = self._order(op, requests, prompt, options_from(op, max_new_tokens, options))
+        order = self._order(op, requests, prompt, self._options(op, max_new_tokens, options))
         if self._engine.links is None:
             for _ in _queued(op, requests, order):
                 pass
@@ -147,7 +147,7 @@ class Executor:
         """
         op = "stream"
         requests = self._ready(op, queued=True)
-        order = self._order(op, requests, prompt, options_from(op, max_new_tokens, options))
+        order = self._order(op, requests, prompt, self._options(op, max_new_tokens, options))
         return order.pieces(_queued(op, requests, order, every_event=True))
 
     def submit(
@@ -166,7 +166,7 @@ class Executor:
         op = "submit"
         requests = self._ready(op, queued=True)
         timeout = None if timeout is None else checks.real(op, "timeout", timeout, 0, threading.TIMEOUT_MAX)
-        chosen = options_from(op, max_new_tokens, options)
+        chosen = self._options(op, max_new_tokens, options)
         try:
             request = Request(op, self._engine.architecture, self._engine.vocabulary, prompt, chosen)
         except (TypeError, ValueError) as error:
@@ -227,6 +227,11 @@ class Executor:
                 f"{op}: queued mode needs a model on one rank; call run() on every rank instead"
             )
         return requests
+
+    def _options(self, op: str, max_new_tokens: int, keywords: Keywords) -> Options:
+        return options_from(
+            op, max_new_tokens, keywords, draft_engine(op, self._engine, keywords.get("draft"))
+        )
 
     def _order(self, op: str, requests: RequestQueue, prompt: Prompts, options: Options) -> Order:
         order = self._engine.order(op, prompt, options)

@@ -121,15 +121,23 @@ class Model:
         seed: int | None = None,
         chat: bool = False,
         stop_at_eos: bool = True,
+        speculate: bool = True,
+        draft: "Model | None" = None,
     ) -> Answer | list[Answer]:
         """Continue text or token ids, or a list of either as one batch.
 
         Only the new part comes back, in the form given, without the end-of-sequence token. Temperature 0 is
         greedy; otherwise temperature, `top_k` and `top_p` apply in that order. Each prompt of a list is
         sampled as if alone. With `chat`, a text is a user's turn in the model's chat template.
+
+        With `speculate`, a pass also checks guesses at the next tokens, which come from the request's own
+        text and from `draft`, a smaller model with the same vocabulary. On the CPU that changes no token.
         """
         op = "generate"
-        options = Options(max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos)
+        drafting = draft_engine(op, self._engine, draft)
+        options = Options(
+            max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos, speculate, drafting
+        )
         order = self._engine.order(op, prompt, options)
         self._engine.finish(op, order.requests)
         return order.result()
@@ -145,6 +153,8 @@ class Model:
         seed: int | None = None,
         chat: bool = False,
         stop_at_eos: bool = True,
+        speculate: bool = True,
+        draft: "Model | None" = None,
     ) -> Iterator[Any]:
         """`generate`, as pieces of text or single ids as they come. A list gives (index, piece).
 
@@ -152,7 +162,10 @@ class Model:
         """
         op = "stream"
         self._engine.placed(op)
-        options = Options(max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos)
+        drafting = draft_engine(op, self._engine, draft)
+        options = Options(
+            max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos, speculate, drafting
+        )
         order = self._engine.order(op, prompt, options)
         return order.pieces(self._engine.events(op, order.requests))
 
@@ -199,3 +212,12 @@ class Model:
 def engine_of(model: Model) -> Engine:
     """The library's way into a model, for the executor and the command line."""
     return model._engine
+
+
+def draft_engine(op: str, engine: Engine, draft: Model | None) -> Engine | None:
+    """The engine of `draft`, which must be fit to guess for `engine`."""
+    if draft is None:
+        return None
+    found = engine_of(checks.instance(op, "draft", draft, Model))
+    engine.check_draft(op, found)
+    return found

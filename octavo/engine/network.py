@@ -42,8 +42,15 @@ class Segment(NamedTuple):
     wanted: int
 
 
+class Turn(NamedTuple):
+    """A token to choose: the sampler of its request, and its number among that request's new tokens."""
+
+    sampler: Sampler
+    number: int
+
+
 class Flight(NamedTuple):
-    """Passes that have been queued, and that choose a token for each segment that wants one."""
+    """Passes that have been queued, and that choose a token for each wanted row of logits."""
 
     downloads: list[tuple[Callable[[], np.ndarray], int]]  # each pass's tokens, and how many are real
     last: TokenPass | None  # the only pass, if it took one token of each row, so that another can follow it
@@ -148,12 +155,10 @@ class Network:
             access.commit(rows, past + counts)
         return result
 
-    def start(
-        self, op: str, cache: StackCache, segments: Sequence[Segment], samplers: Sequence[Sampler]
-    ) -> Flight:
-        """Append the segments, and queue the choice of a token for each that wants one, by its sampler."""
-        searches = searches_of(samplers)
-        draws = _draws(samplers, searches)
+    def start(self, op: str, cache: StackCache, segments: Sequence[Segment], turns: Sequence[Turn]) -> Flight:
+        """Append the segments, and queue the choice of a token for each wanted row, by its turn."""
+        searches = searches_of(turns)
+        draws = _draws(turns, searches)
         if self.links is not None:
             return self._choose(self.logits(op, cache, segments), draws, searches)
         access = CacheAccess(cache)
@@ -173,7 +178,7 @@ class Network:
         return Flight(downloads, plan if len(passes) == 1 and not plan.shape.picks else None)
 
     def follow(
-        self, op: str, cache: StackCache, flight: Flight, rows: list[int], samplers: Sequence[Sampler]
+        self, op: str, cache: StackCache, flight: Flight, rows: list[int], turns: Sequence[Turn]
     ) -> Flight | None:
         """Queue a decode step of the rows of `flight`, fed on the device with the tokens that it chooses.
 
@@ -182,14 +187,14 @@ class Network:
         access = CacheAccess(cache)
         segments = [Segment(row, (NO_TOKEN,), 1) for row in rows]
         starts = cache.lengths[rows].tolist()
-        searches = searches_of(samplers)
+        searches = searches_of(turns)
         with self.home.current():
             plan = self._plan(op, access, segments, starts, searches)
             if plan is not flight.last:
                 return None
             row_array, counts = _rows_and_counts(segments)
             past = access.make_room(op, row_array, counts)
-            plan.feed(access, segments, starts, self.vocab, _draws(samplers, searches))
+            plan.feed(access, segments, starts, self.vocab, _draws(turns, searches))
             plan.run(keep_last=True)
             download = self.home.start_download(plan.chosen)
             access.commit(row_array, past + counts)
@@ -374,12 +379,12 @@ def _rows_and_counts(segments: Sequence[Segment]) -> tuple[np.ndarray, np.ndarra
     return np.array([s.row for s in segments]), np.array([len(s.ids) for s in segments])
 
 
-def searches_of(samplers: Sequence[Sampler]) -> int:
-    """The searches of a pass that serves these samplers."""
-    return max((sampler.searches for sampler in samplers if not sampler.greedy), default=GREEDY_ONLY)
+def searches_of(turns: Sequence[Turn]) -> int:
+    """The searches of a pass that serves these turns."""
+    return max((sampler.searches for sampler, _ in turns if not sampler.greedy), default=GREEDY_ONLY)
 
 
-def _draws(samplers: Sequence[Sampler], searches: int) -> np.ndarray:
-    """The words of a DRAW for each sampler; none if all are greedy."""
-    draws = [] if searches == GREEDY_ONLY else [sampler.draw() for sampler in samplers]
+def _draws(turns: Sequence[Turn], searches: int) -> np.ndarray:
+    """The words of a DRAW for each turn; none if all are greedy."""
+    draws = [] if searches == GREEDY_ONLY else [sampler.draw(number) for sampler, number in turns]
     return np.array(draws, DRAW).view(np.int32)

@@ -28,6 +28,8 @@ class Options(NamedTuple):
     seed: int | None = None
     chat: bool = False
     stop_at_eos: bool = True
+    speculate: bool = True
+    draft: Any = None  # an Engine, from `draft_engine`
 
 
 class Keywords(TypedDict, total=False):
@@ -39,12 +41,16 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     chat: bool
     stop_at_eos: bool
+    speculate: bool
+    draft: Any  # a Model, which this module cannot name
 
 
-def options_from(op: str, max_new_tokens: int, keywords: Keywords) -> Options:
+def options_from(op: str, max_new_tokens: int, keywords: Keywords, draft: object) -> Options:
+    """`draft` is the engine of the keyword of that name."""
     for name in keywords.keys() - set(Options._fields):
         raise TypeError(f"{op}: unknown option {name!r}; the options are {', '.join(Options._fields)}")
-    return Options(max_new_tokens, **keywords)
+    given: dict[str, Any] = {**keywords, "draft": draft}
+    return Options(max_new_tokens, **given)
 
 
 def token_ids(op: str, name: str, ids: Ids, vocab: int) -> list[int]:
@@ -63,6 +69,9 @@ class Request:
         self.limit = checks.integer(op, "max_new_tokens", options.max_new_tokens)
         self.sampler = Sampler(op, options.temperature, options.top_k, options.top_p, options.seed)
         self._stops = vocabulary.stops if checks.flag(op, "stop_at_eos", options.stop_at_eos) else set()
+        self.speculate = checks.flag(op, "speculate", options.speculate)
+        self.draft = options.draft
+        self.cached_tokens = 0  # of the prompt, that were taken from earlier requests rather than computed
         is_text = isinstance(prompt, str)
         if checks.flag(op, "chat", options.chat) and not is_text:
             raise TypeError(f"{op}: chat=True needs a prompt of text; got {type(prompt).__name__}")

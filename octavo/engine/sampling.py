@@ -24,7 +24,12 @@ class Sampler:
             self.searches = searches_for(top_k, top_p)
             self._settings = (scale_for(temperature), top_k, top_p)
             self._random = np.random.default_rng(seed)
+            self._uniforms: list[float] = []
 
-    def draw(self) -> Draw:
-        """How the next token is to be chosen."""
-        return GREEDY if self.greedy else (*self._settings, self._random.random())
+    def draw(self, index: int) -> Draw:
+        """How new token number `index` is to be chosen. It is the same however often it is asked for."""
+        if self.greedy:
+            return GREEDY
+        while len(self._uniforms) <= index:
+            self._uniforms.append(self._random.random())
+        return (*self._settings, self._uniforms[index])

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 from octavo.core.arithmetic import ceil_div
-from octavo.engine.network import Flight, Network, Segment
+from octavo.engine.network import Flight, Network, Segment, Turn
 from octavo.engine.request import Event, Request
 from octavo.engine.shapes import PASS_TOKENS
 from octavo.transformer.cache import CacheAccess
@@ -201,8 +201,8 @@ class Scheduler:
         if not segments:
             return _Running(Flight([], None), {}, 0)
         self._make_room(sum(self._pool.pages_for(len(segment.ids)) for segment in segments))
-        samplers = [request.sampler for request in choosing.values()]
-        flight = self.network.start(self.op, self.cache, segments, samplers)
+        turns = [Turn(request.sampler, len(request.tokens)) for request in choosing.values()]
+        flight = self.network.start(self.op, self.cache, segments, turns)
         return _Running(flight, choosing, self.network.home.stream_key())
 
     def _follow(self, running: _Running) -> _Running | None:
@@ -219,8 +219,8 @@ class Scheduler:
         if any(len(request.tokens) + 1 == request.limit for request in requests):
             return None
         self._make_room(len(requests))
-        samplers = [request.sampler for request in requests]
-        flight = self.network.follow(self.op, self.cache, running.flight, list(running.choosing), samplers)
+        turns = [Turn(request.sampler, len(request.tokens) + 1) for request in requests]
+        flight = self.network.follow(self.op, self.cache, running.flight, list(running.choosing), turns)
         return None if flight is None else running._replace(flight=flight)
 
     def _make_room(self, pages: int) -> None:
