@@ -163,6 +163,22 @@ def test_the_rules_of_capture_are_enforced(cuda, mode, call, message):
     streams.faults.clear()
 
 
+@pytest.mark.parametrize("side_stream", [False, True])
+def test_nothing_is_queued_between_the_kernels_of_eager_calls(cuda, draw, monkeypatch, side_stream):
+    """An event or a memset would keep a kernel from starting early. The weights are the default stream's."""
+    qw, rows = ov.quantize(draw(20, 4200)), draw(3, 4200)
+    with cuda.new_stream() if side_stream else cuda.cupy.cuda.Stream.null as stream:
+        cuda.get(ov.linear(rows[:1], qw))
+        monkeypatch.setattr(streams.Event, "record", lambda *_: pytest.fail("an event was recorded"))
+        queue = streams.named(stream.ptr)
+        before = queue.after[queue]
+        streams.log.clear()
+        for m in (1, 1, 2, 3, 3):  # replays, and calls that are planned
+            ov.linear(ov.rms_norm(rows[:m], None), qw)
+        assert queue.after[queue] - before == len(streams.log) >= 10
+        stream.synchronize()
+
+
 def test_kernels_start_early_only_on_chips_that_can(gpu, draw, monkeypatch):
     def requests():
         emulator.api.early_starts.clear()

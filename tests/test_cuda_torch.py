@@ -120,19 +120,19 @@ def test_a_dropped_weight_outlasts_a_side_stream():
 
 
 def test_a_weight_may_outlive_a_stream_that_pytorch_only_wraps(cuda):
+    from octavo.core.cuda import streams
+
     w, x = draw(N, K), draw(1, K)
     want = ov.linear(x, ov.quantize(w))
+    torch.cuda.synchronize()
     qw, stream = ov.quantize(w), cuda.new_stream()
     out = torch.empty_like(want)
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
         stall()
         ov.linear(x, qw, out=out)
-    with torch.cuda.stream(side_stream()):
-        own = torch.cuda.current_stream().cuda_stream
-        ov.rms_norm(x, None)
-    from octavo.core.cuda import streams
-
-    assert [streams.may_vanish(streams.foreign(handle)) for handle in (stream.ptr, own)] == [True, False]
+        assert streams.may_vanish(streams.of_torch(0, stream.ptr))
+    with torch.cuda.stream(own := side_stream()):
+        assert not streams.may_vanish(streams.of_torch(0, own.cuda_stream))
     del stream, qw
     junk = [torch.zeros(N * K, dtype=torch.uint8, device="cuda") for _ in range(8)]
     torch.cuda.synchronize()

@@ -79,8 +79,8 @@ class Device(ABC):
     def program(self, steps: Sequence[Step]) -> Program: ...
 
     @abstractmethod
-    def rewritable(self, steps: Sequence[Step]) -> tuple[Callable[[], None], list[Slot]]:
-        """A function that runs `steps` on what is now the current stream, and the slots of their pointers.
+    def rewritable(self, stream: Stream, steps: Sequence[Step]) -> tuple[Callable[[], None], list[Slot]]:
+        """A function that runs `steps` on `stream`, and the slots of their pointers.
 
         Unlike a program, it does not keep the steps' arrays alive.
         """

@@ -147,7 +147,7 @@ class Repeat:
         addresses = self._addresses[:given] + [device.address(a) for a in (*self._owned, *results)]
         numbers = {address: number for number, address in enumerate(addresses)}
         fixed = {device.address(array) for array in constants}
-        launch, slots = device.rewritable(steps)
+        launch, slots = device.rewritable(lane.stream, steps)
         patches = []
         kept = list(constants)
         for words, place, array in slots:

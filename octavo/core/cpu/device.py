@@ -55,7 +55,7 @@ class Cpu(Device):
     def program(self, steps: Sequence[Step]) -> Program:
         return _step_table()(steps)
 
-    def rewritable(self, steps: Sequence[Step]) -> tuple[Callable[[], None], list[Slot]]:
+    def rewritable(self, stream: Stream, steps: Sequence[Step]) -> tuple[Callable[[], None], list[Slot]]:
         table = _step_table()(steps)
         return table.run, table.disown(steps)
 

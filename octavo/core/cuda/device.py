@@ -233,9 +233,8 @@ class Cuda(Device):
     def program(self, steps: Sequence[Launch]) -> Program:
         return _Launches(self, steps)
 
-    def rewritable(self, steps: Sequence[Launch]) -> tuple[Callable[[], None], list[Slot]]:
+    def rewritable(self, stream: Stream, steps: Sequence[Launch]) -> tuple[Callable[[], None], list[Slot]]:
         launches = self.lay_out(steps)
-        stream = self.stream()
         handle = stream.ptr
         may_vanish = streams.may_vanish(stream)
         index = self.index

@@ -134,7 +134,7 @@ class Keeper:
     def _last_uses(self, users: list[Stream]) -> list[Any] | None:
         """Events after the unfinished work of these streams; None while a capture forbids recording them."""
         current = cupy.cuda.get_current_stream()
-        alive = [stream for stream in users if stream is current or not streams.may_vanish(stream)]
+        alive = [stream for stream in users if stream == current or not streams.may_vanish(stream)]
         if not all(driver.is_undisturbed(stream.ptr) for stream in alive):
             return None
         trails = [self._trails[s.ptr] for s in users if s.ptr in self._trails]

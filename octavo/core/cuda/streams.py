@@ -3,7 +3,7 @@
 import sys
 import threading
 from functools import cache
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import cupy
 
@@ -14,7 +14,7 @@ LEGACY = 1  # the default stream, which libraries also call 0
 PER_THREAD = 2  # each thread's own default stream
 NOT_READY = 600  # cudaErrorNotReady
 
-_unowned: set[int] = set()
+_unowned: set[int] = set()  # the ids of some of the streams that `of_torch` keeps
 
 
 def key_of(handle: int) -> int:
@@ -26,23 +26,32 @@ def is_capturing(handle: int) -> bool:
     return handle > LEGACY and not driver.is_undisturbed(handle)
 
 
-@cache
+class _Handle(NamedTuple):
+    """Another library's stream, by CUDA's protocol. CuPy can be set to read 0 as the per-thread stream."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle or LEGACY
+
+
 def foreign(handle: int) -> Stream:
-    """Another library's stream as one of CuPy's, which can be set to read 0 as the per-thread stream."""
-    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle or LEGACY)))
+    """Another library's stream as one of CuPy's."""
+    return cupy.cuda.Stream.from_external(_Handle(handle))
 
 
 @cache
 def of_torch(index: int, handle: int) -> Stream:
     """PyTorch's current stream. It never destroys its own; one that it wraps has its handle as its id."""
+    stream = foreign(handle)
     if handle and sys.modules["torch"].cuda.current_stream(index).stream_id == handle:
-        _unowned.add(handle)
-    return foreign(handle)
+        _unowned.add(id(stream))
+    return stream
 
 
 def may_vanish(stream: Stream) -> bool:
     """Whether a stream can be destroyed even while this object is held, so that only a call may touch it."""
-    return stream.ptr in _unowned or type(stream).__name__ == "ExternalStream"
+    return id(stream) in _unowned or type(stream).__name__ == "ExternalStream"
 
 
 def mark(stream: Stream) -> "cupy.cuda.Event":
