@@ -14,11 +14,12 @@ from octavo.attention.args import (
     Scoring,
     Store,
 )
-from octavo.attention.cache import KVCache
+from octavo.attention.cache import KVCache, rows_of
 from octavo.attention.kernels import kernels_for
 from octavo.attention.operands import Inputs, Outputs, checked_store
 from octavo.attention.replay import Advance, Notes, by_value, cache_state, replay
 from octavo.attention.rotary import Rotary, rope_table
+from octavo.attention.rows import CacheRows
 from octavo.attention.scoring import checked_mask, plain_scoring, with_head_terms
 from octavo.attention.sequences import Bounds, DeviceSequences, HostSequences, Lengths, checked_sequences
 from octavo.core import checks
@@ -99,9 +100,10 @@ def fused_attention(
     if results is None:
         with Call(op) as call:
             inputs = Inputs.checked(call, q, k, v, cache, packed=cu_seqlens is not None)
+            cached = None if cache is None else rows_of(cache)
             lengths = Lengths(cu_seqlens, q_lengths, kv_lengths, cache_lengths, rows)
             bounds = Bounds.checked(op, max_q_length, max_kv_length)
-            sequences = checked_sequences(call, inputs, lengths, bounds, cache, rotates=rope is not None)
+            sequences = checked_sequences(call, inputs, lengths, bounds, cached, rotates=rope is not None)
 
             n_heads, head_dim = inputs.q.shape[2:]
             causal = cache is not None if causal is None else causal
@@ -115,7 +117,7 @@ def fused_attention(
 
             rotation = rope_table(op, rope, call.device, head_dim, sequences.positions, sequences.bounded)
             outputs = Outputs.checked(call, inputs, scoring, out, return_lse)
-            _attend(call, repeat, inputs, outputs, sequences, cache, rotation, scoring)
+            _attend(call, repeat, inputs, outputs, sequences, cached, rotation, scoring)
             results = [call.result(array) for array in outputs.new]
     if out is not None:
         results.insert(0, out)
@@ -128,7 +130,7 @@ def _attend(
     inputs: Inputs,
     outputs: Outputs,
     sequences: HostSequences | DeviceSequences,
-    cache: KVCache | None,
+    cache: CacheRows | None,
     rope: Rope,
     scoring: Scoring,
 ) -> None:
@@ -147,11 +149,11 @@ def _attend(
     if cache is not None and isinstance(sequences, HostSequences):
         if scoring.mask.data is not None:  # it has to span the keys, so it will have another shape next time
             return
-        advance = Advance(sequences, table, cache, rope)
+        advance = Advance(sequences, table, rope)
     if sequences.repeatable:
         written = [outputs.out] if outputs.is_callers else []
-        if cache is not None and appends:
-            written += cache._borrowed
+        if cache is not None and cache.loans and appends:
+            written += cache.layers[0].arrays
         constants = [array for array in (table, rope.table) if array is not None]
         repeat.remember(call, steps, outputs.new, written, constants, Notes(appends, advance))
 
@@ -171,18 +173,16 @@ def attention_steps(
 ) -> list[Step]:
     """The steps of one call, on 4-D arrays that have been checked. A batch axis of 1 serves all sequences."""
     kernels = kernels_for(workspace.device)
-    steps = []
+    appending = []
     if extent.new:
-        steps += kernels.append(
-            AppendArgs(heads(k), heads(v), store, sequences, rope, extent.new), extent.batch
-        )
-    if extent.queries and q.size:
-        totals = heads(None if lse is None else lse[..., None])
-        args = AttendArgs(
-            heads(q), heads(out), totals, store, sequences, rope, scoring, q.shape[2] // store.n_kv_heads
-        )
-        steps = kernels.append_before(steps, kernels.attend(workspace, args, extent))
-    return steps
+        appended = AppendArgs(heads(k), heads(v), store, sequences, rope, extent.new)
+        appending = kernels.append(appended, extent.batch)
+    if not (extent.queries and q.size):
+        return appending
+    totals = heads(None if lse is None else lse[..., None])
+    group = q.shape[2] // store.n_kv_heads
+    args = AttendArgs(heads(q), heads(out), totals, store, sequences, rope, scoring, group)
+    return kernels.append_before(appending, kernels.attend(workspace, args, extent))
 
 
 def merge_attention(

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.attention.args import MAX_HEAD_DIM, Scoring, Store
-from octavo.attention.cache import KVCache
-from octavo.attention.rows import MAX_TOKENS, key_value_pair
+from octavo.attention.cache import KVCache, rows_of
+from octavo.attention.rows import MAX_TOKENS, CacheRows, key_value_pair
 from octavo.attention.storage import Storage
 from octavo.core import checks
 from octavo.core.dispatch import Call
@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
         checks.integer(op, "head_dim", q.shape[3], 1, MAX_HEAD_DIM)
         checks.integer(op, "the number of queries", q.shape[1], 0, MAX_TOKENS)
         if cache is not None:
-            call.on("cache", checks.instance(op, "cache", cache, KVCache)._home)
+            call.on("cache", rows_of(checks.instance(op, "cache", cache, KVCache)).device)
         if (k is None) != (v is None) or (k is None and cache is None):
             raise ValueError(f"{op}: pass both k and v, a cache, or all three")
         if k is None:
@@ -121,22 +121,23 @@ class Outputs(NamedTuple):
 
 
 def checked_store(
-    call: Call, inputs: Inputs, outputs: Outputs, cache: KVCache | None, appends: bool
+    call: Call, inputs: Inputs, outputs: Outputs, cache: CacheRows | None, appends: bool
 ) -> Store:
     """Where attention finds its keys and values. Without a cache, only keys that are rotated are appended."""
     op = call.op
     q, k, v, packed = inputs
     if cache is None:
+        assert k is not None
         keys = call.workspace.array("rotated keys", k.shape, k.dtype) if appends else k
         store = Storage(keys, v).store()
         store = store.packed() if packed else store
     else:
-        store = cache._store(0)
+        store = cache.store(0)
         apart = {"out": outputs.out} if outputs.is_callers else {}
         if appends:
             apart |= {"q": q, "k": k, "v": v}
-        cache._check_memory(op, writing=appends)
-        cache._accept(call, (store.n_kv_heads if k is None else k.shape[2], q.shape[3]), apart)
+        cache.check_loans(op, writing=appends)
+        cache.check_fits(call, (store.n_kv_heads if k is None else k.shape[2], q.shape[3]), apart)
     if q.shape[2] % store.n_kv_heads:
         raise ValueError(
             f"{op}: n_heads must be a multiple of n_kv_heads; got {q.shape[2]} and {store.n_kv_heads}"

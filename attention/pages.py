@@ -144,10 +144,9 @@ class PagePool:
 class CallerPages:
     """The caller's block table. It is read by every call, so the caller may fill it in as rows grow."""
 
-    free = None
-
     def __init__(self, op: str, source: IntegersLike, page_size: int, n_pages: int) -> None:
-        self.page_size, self.n_pages = page_size, n_pages
+        self.page_size = page_size
+        self.n_pages = n_pages
         self.version = 0
         self.source = source
         self.table = host_integers(op, "block_table", source, -(2**31)).astype(np.int32)
@@ -193,6 +192,3 @@ class CallerPages:
     def _check_shape(self, op: str, table: Array) -> None:
         if table.shape != self.table.shape:
             raise ValueError(f"{op}: block_table changed shape from {self.table.shape} to {table.shape}")
-
-    def shrink(self, row: int, length: int) -> None:
-        """The pages are the caller's to free."""

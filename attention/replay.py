@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.attention.args import K_POSITION, KEYS, Q_POSITION, Rope, rounded_keys
-from octavo.attention.cache import KVCache
+from octavo.attention.cache import KVCache, rows_of
 from octavo.attention.pages import CallerPages
+from octavo.attention.rows import CacheRows
 from octavo.attention.sequences import HostSequences, is_plain_vector
 from octavo.core.dispatch import Call
 from octavo.core.records import Array, ArrayLike
@@ -48,24 +49,25 @@ def cache_state(cache: object, cache_lengths: object) -> tuple[object, object]:
     if type(cache) is not KVCache:
         return cache_lengths, None
     if cache_lengths is None:
-        return None, max(cache._lengths.tolist(), default=0).bit_length()
+        return None, max(rows_of(cache).lengths.tolist(), default=0).bit_length()
     if is_plain_vector(cache_lengths):
         return Literal(len(cache_lengths)), max(cache_lengths.tolist(), default=0).bit_length()
-    return cache_lengths, cache._pages.source if isinstance(cache._pages, CallerPages) else None
+    pages = rows_of(cache).pages
+    return cache_lengths, pages.source if isinstance(pages, CallerPages) else None
 
 
 class Advance:
     """Brings a plan's sequence table up to date with a cache whose lengths are on the host."""
 
-    def __init__(self, sequences: HostSequences, table: Array, cache: KVCache, rope: Rope) -> None:
+    def __init__(self, sequences: HostSequences, table: Array, rope: Rope) -> None:
         extent = sequences.extent
         self._rows = sequences.rows
         self._new = sequences.new
         self._table = table
         self._host = sequences.table.copy()
-        self._keys, self._q_positions, self._k_positions = (
-            self._host[:, field] for field in (KEYS, Q_POSITION, K_POSITION)
-        )
+        self._keys = self._host[:, KEYS]
+        self._q_positions = self._host[:, Q_POSITION]
+        self._k_positions = self._host[:, K_POSITION]
         # A call takes only the plan that it would make itself, so its bits do not depend on earlier calls.
         rounded = rounded_keys(extent.keys)
         self._least_keys = rounded // 2 + 1 if rounded_keys(rounded // 2) < rounded else 0
@@ -75,16 +77,16 @@ class Advance:
             self._most_keys = min(self._most_keys, last_position + int(self._new.min()))
 
     def run(
-        self, op: str, repeat: Repeat, q: ArrayLike, cache: KVCache, given: np.ndarray | None
+        self, op: str, repeat: Repeat, q: ArrayLike, cache: CacheRows, given: np.ndarray | None
     ) -> list[ArrayLike] | None:
         """The results, or None if these lengths need another plan or an error. `given` is `cache_lengths`."""
-        past = cache._lengths[self._rows] if given is None else given
+        past = cache.lengths[self._rows] if given is None else given
         keys = past + self._new
         if not self._least_keys <= max(keys.tolist()) <= self._most_keys:
             return None
         if given is not None and not 0 <= min(given.tolist()) <= max(given.tolist()) <= self._most_keys:
             return None
-        if cache._pages is not None:
+        if cache.pages is not None:
             self._take_pages(op, repeat, q, cache, past)
         self._keys[...] = keys
         self._q_positions[...] = past
@@ -92,16 +94,17 @@ class Advance:
         repeat.write(self._table, self._host)
         results = repeat.run()
         if given is None:
-            cache._commit(self._rows, keys)
+            cache.commit(self._rows, keys)
         return results
 
-    def _take_pages(self, op: str, repeat: Repeat, q: ArrayLike, cache: KVCache, past: np.ndarray) -> None:
+    def _take_pages(self, op: str, repeat: Repeat, q: ArrayLike, cache: CacheRows, past: np.ndarray) -> None:
         def copy_page(source: int, target: int, slots: int) -> None:
             with Call(op) as call:
                 call.array("q", q)  # which gives the copy its stream
-                cache._copy_page(source, target, slots)
+                cache.copy_page(source, target, slots)
 
-        cache._prepare_pages(op, self._rows, past, self._new, copy_page, repeat.write)
+        cache.take_pages(op, self._rows, past, self._new, copy_page)
+        cache.send_table(repeat.write)
 
 
 class Notes(NamedTuple):
@@ -117,7 +120,9 @@ def replay(
     """The new results of the call's plan, or None if the call has to be checked and planned."""
     if repeat.plan is None:
         return None
+    if cache is None:
+        return repeat.run()
     appends, advance = repeat.plan.notes
-    if cache is not None:
-        cache._check_memory(op, writing=appends)
-    return repeat.run() if advance is None else advance.run(op, repeat, q, cache, cache_lengths)
+    rows = rows_of(cache)
+    rows.check_loans(op, writing=appends)
+    return repeat.run() if advance is None else advance.run(op, repeat, q, rows, cache_lengths)

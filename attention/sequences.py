@@ -29,11 +29,10 @@ from octavo.attention.args import (
     rounded_keys,
     sequence_table,
 )
-from octavo.attention.cache import KVCache
 from octavo.attention.kernels import gpu_kernels_for
 from octavo.attention.operands import Inputs, Outputs
 from octavo.attention.pages import CallerPages, PagePool
-from octavo.attention.rows import MAX_TOKENS, per_row
+from octavo.attention.rows import MAX_TOKENS, CacheRows, per_row
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Step
@@ -69,7 +68,7 @@ class Bounds(NamedTuple):
 
 
 def checked_sequences(
-    call: Call, inputs: Inputs, lengths: Lengths, bounds: Bounds, cache: KVCache | None, rotates: bool
+    call: Call, inputs: Inputs, lengths: Lengths, bounds: Bounds, cache: CacheRows | None, rotates: bool
 ) -> "HostSequences | DeviceSequences":
     """A call's sequences, as whichever of the host and the GPU is to read their lengths."""
     _check_combination(call.op, lengths, inputs, cache, rotates)
@@ -88,7 +87,7 @@ def checked_sequences(
 
 
 def _check_combination(
-    op: str, lengths: Lengths, inputs: Inputs, cache: KVCache | None, rotates: bool
+    op: str, lengths: Lengths, inputs: Inputs, cache: CacheRows | None, rotates: bool
 ) -> None:
     """Refuse arguments that have no meaning together."""
     if lengths.cu_seqlens is not None and not (lengths.q_lengths is lengths.kv_lengths is None):
@@ -106,22 +105,22 @@ def _check_combination(
             f"{op}: q_lengths and rope need as many new keys as queries; "
             f"got {inputs.given} and {inputs.tokens}"
         )
-    if lengths.cache_lengths is not None and isinstance(cache._pages, PagePool):
+    if lengths.cache_lengths is not None and isinstance(cache.pages, PagePool):
         raise ValueError(
             f"{op}: a cache with a page pool of its own keeps its own lengths; "
             "for cache_lengths, use KVCache.wrap with a block_table"
         )
 
 
-def _stay_on_device(call: Call, lengths: Lengths, bounds: Bounds, cache: KVCache | None) -> bool:
+def _stay_on_device(call: Call, lengths: Lengths, bounds: Bounds, cache: CacheRows | None) -> bool:
     """Whether the GPU is to read the lengths. It must hold them all, and the caller must have asked."""
     given = [value for value in lengths if value is not None]
     if cache is None:
         asked = not given or bounds != (None, None)
     else:
         asked = lengths.cache_lengths is not None
-        if isinstance(cache._pages, CallerPages):
-            given.append(cache._pages.source)
+        if isinstance(cache.pages, CallerPages):
+            given.append(cache.pages.source)
     return call.device.kind == "cuda" and asked and all(map(is_on_gpu, given))
 
 
@@ -142,7 +141,7 @@ class HostSequences:
         lengths: Lengths,
         bounds: Bounds,
         inputs: Inputs,
-        cache: KVCache | None,
+        cache: CacheRows | None,
         rotates: bool,
     ) -> None:
         op = call.op
@@ -159,9 +158,9 @@ class HostSequences:
         batch = len(queries)
 
         if cache is not None:
-            self.rows = cache._select(op, lengths.rows, batch, distinct=inputs.given > 0)
+            self.rows = cache.select(op, lengths.rows, batch, distinct=inputs.given > 0)
             if lengths.cache_lengths is None:
-                self.past = cache._lengths[self.rows]
+                self.past = cache.lengths[self.rows]
             else:
                 self.past = per_row(op, "cache_lengths", lengths.cache_lengths, batch, cache.capacity)
             self.new = queries if inputs.given == inputs.tokens else np.full(batch, inputs.given)
@@ -204,7 +203,8 @@ class HostSequences:
     ) -> tuple[list[Step], Array, Store]:
         """Make room in the cache. Returns no steps, the table on the device, and `store` as it is."""
         if self._cache is not None:
-            self._cache._make_room(call.op, self.rows, self.new, self.past)
+            self._cache.make_room(call.op, self.rows, self.new, self.past)
+            self._cache.send_table(call.device.write)
         if self._has_padding:
             outputs.clear()
         return [], call.device.upload(self.table), store
@@ -212,7 +212,7 @@ class HostSequences:
     def commit(self) -> None:
         """Advance the cache's lengths, unless the caller keeps them."""
         if self._cache is not None and self._advances:
-            self._cache._commit(self.rows, self.past + self.new)
+            self._cache.commit(self.rows, self.past + self.new)
 
 
 def is_plain_vector(value: object) -> TypeGuard[np.ndarray]:
@@ -244,7 +244,7 @@ class DeviceSequences:
         lengths: Lengths,
         bounds: Bounds,
         inputs: Inputs,
-        cache: KVCache | None,
+        cache: CacheRows | None,
         rotates: bool,
     ) -> None:
         op = call.op
@@ -265,9 +265,9 @@ class DeviceSequences:
             if name != "cu_seqlens" and array.shape not in ((), (batch,)):
                 raise ValueError(f"{op}: {name} must have shape ({batch},); got {array.shape}")
         if cache is not None and lengths.rows is None:
-            cache._select(op, None, batch)
-        if cache is not None and isinstance(cache._pages, CallerPages):
-            self.arrays["block_table"] = cache._pages.on_device(call)
+            cache.select(op, None, batch)
+        if cache is not None and isinstance(cache.pages, CallerPages):
+            self.arrays["block_table"] = cache.pages.on_device(call)
 
         queries = _within(inputs.tokens, bounds.queries)
         if cache is None:
@@ -296,20 +296,19 @@ class DeviceSequences:
         extent = self.extent
         table = workspace.array("sequence table", (extent.batch, FIELDS), np.int32)
         pages = NO_PAGE_CHECK
-        if self._cache is not None and isinstance(self._cache._pages, CallerPages):
+        if self._cache is not None and isinstance(self._cache.pages, CallerPages):
             source = self.arrays["block_table"]
             width = max(ceil_div(extent.keys, store.page_size), 1)
             copy = workspace.array("checked pages", (extent.batch, width), np.int32)
             ids = Integers(source, source.dtype.itemsize, source.strides[1])
-            pages = PageCheck(
-                ids, source.strides[0], store.page_size, self._cache._pages.n_pages, copy, width
-            )
+            pages = PageCheck(ids, source.strides[0], store.page_size, self._cache.pages.n_pages, copy, width)
             store = store._replace(pages=copy, pages_stride=width)
+        given = {
+            name: integers(self.arrays[name]) if name in self.arrays else NO_INTEGERS
+            for name in Lengths._fields
+        }
         args = DescribeArgs(
-            *(
-                integers(self.arrays[name]) if name in self.arrays else NO_INTEGERS
-                for name in Lengths._fields
-            ),
+            **given,
             pages=pages,
             sequences=table,
             out=heads(out),
@@ -319,7 +318,7 @@ class DeviceSequences:
             batch=extent.batch,
             tokens=self._inputs.tokens,
             given=self._inputs.given,
-            cache_rows=0 if self._cache is None else len(self._cache._lengths),
+            cache_rows=0 if self._cache is None else self._cache.batch,
             max_queries=extent.queries,
             max_keys=extent.keys,
             positions=0 if rope.table is None else len(rope.table),

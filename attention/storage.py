@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.attention.args import BLOCK, K_SCALE, META_WORDS, NO_POOL, OUTLIERS, V_SCALE, Pool, Store
+from octavo.core.arithmetic import ceil_div, round_up
 from octavo.core.device import Device
 from octavo.core.dtypes import CODES, INT8, DType
 from octavo.core.records import Array
@@ -39,7 +40,7 @@ class Storage:
         """
 
         def rows() -> Array:
-            array = device.lasting((heads, pages, slots, -(-dim // 16) * 16), dtype)
+            array = device.lasting((heads, pages, slots, round_up(dim, 16)), dtype)
             return array.transpose(1, 2, 0, 3)[..., :dim]
 
         if device.kind == "cpu" and slots % BLOCK == 0:
@@ -72,22 +73,24 @@ class Storage:
 
     def copy_page(self, source: int, target: int, slots: int) -> None:
         for array in self.arrays:
-            used = -(-slots // BLOCK) if array.ndim == 5 else slots
+            used = ceil_div(slots, BLOCK) if array.ndim == 5 else slots
             array[target, :used] = array[source, :used]
 
     def read(self, device: Device, pages: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
         """The first `length` tokens of `pages` in host memory, as (token, head, dim); int8 as float32."""
 
         def tokens(array: Array) -> np.ndarray:
-            used = -(-length // BLOCK) if array.ndim == 5 else length
+            used = ceil_div(length, BLOCK) if array.ndim == 5 else length
             parts = [device.download(array[page, :used]).reshape(-1, *array.shape[-2:]) for page in pages]
             return np.concatenate([np.empty((0, *array.shape[-2:]), array.dtype), *parts])[:length]
 
-        k, v = tokens(self.k), tokens(self.v)
+        k = tokens(self.k)
+        v = tokens(self.v)
         if self.meta is None:
             return k, v
         meta = tokens(self.meta)
-        k, v = k * meta[..., K_SCALE, None], v * meta[..., V_SCALE, None]
+        k = k * meta[..., K_SCALE, None]
+        v = v * meta[..., V_SCALE, None]
         token, head = np.indices(k.shape[:2])
         for word in np.moveaxis(meta[..., OUTLIERS:V_SCALE].view(np.int32), -1, 0):
             k[token, head, word & 0xFF] += (word & ~0xFF).view(np.float32)

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import octavo as ov
 from bench import ceiling
 from bench.conftest import CEILING, OURS, assert_close
+from octavo.attention.cache import rows_of
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 
@@ -32,7 +33,7 @@ def decoder(q, k, v, cache_options=(), scattered=False, **options):
     caches = [ov.KVCache(1, KV_HEADS, DIM, keys, **dict(cache_options)) for _ in range(count)]
     for cache in caches:
         if scattered:  # as a pool is after many requests
-            np.random.default_rng(0).shuffle(cache._pages._free)
+            np.random.default_rng(0).shuffle(rows_of(cache).pages._free)
         cache.append(k, v)
     return lambda: [ov.fused_attention(q, cache=cache, **options) for cache in caches], count
 

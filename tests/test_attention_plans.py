@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import octavo as ov
+from octavo.attention.cache import rows_of
 from octavo.core.device import device_named
 from octavo.core.plans import eager_plans
 from tests import oracles
@@ -187,7 +188,7 @@ def test_a_plan_keeps_no_cache_alive(replays, backend):
     for _ in range(4):
         backend.get(ov.fused_attention(x, x, x, cache=cache))
     assert replays
-    gone = [weakref.ref(cache), weakref.ref(cache._layers[0].v)]
+    gone = [weakref.ref(cache), weakref.ref(rows_of(cache).layers[0].v)]
     del cache
     gc.collect()
     assert [reference() for reference in gone] == [None, None]

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo as ov
+from octavo.attention.cache import rows_of
 from tests import oracles
 from tests.compare import assert_same_bits, assert_within
 
@@ -274,10 +275,10 @@ def test_offsets_beyond_32_bits(backend, rng, dtype):
         ov.KVCache(1, 8, 128, 64, dtype="int8", page_size=64, n_pages=n, device=backend.device)
         for n in (33000, 1)
     )
-    big._pages._free.reverse()
+    rows_of(big).pages._free.reverse()
     q, k, v = map(backend.put, normal(rng, 3, 1, 2, 8, 128).astype(dtype))
     assert_same_bits(*(backend.get(ov.fused_attention(q, k, v, cache=cache)) for cache in (big, small)))
-    codes = big._layers[0].v
+    codes = rows_of(big).layers[0].v
     assert backend.get(codes[32999, :2]).any()
     for page in (0, 231, 32998):
         assert not backend.get(codes[page]).any()

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, processors
 
 import octavo as ov
+from octavo.attention.cache import rows_of
 from octavo.cli import main
 from octavo.engine.plan import make_plan
 from tests.models import (
@@ -247,7 +248,7 @@ def test_the_plan_is_what_a_model_takes(family, settings, options):
         make_plan("plan", folder, capacity=100, **options).ranks,
     )
     assert planned.weight_bytes == model.nbytes
-    arrays = [array for layer in model.new_cache(100)._layers for array in layer.arrays]
+    arrays = [array for layer in rows_of(model.new_cache(100)).layers for array in layer.arrays]
     assert planned.cache_bytes == sum(max(np.multiply(array.shape, array.strides)) for array in arrays)
 
 

@@ -14,6 +14,7 @@ CACHE_FILES = {
     "cache.py",
     "fused.py",
     "loans.py",
+    "operands.py",
     "pages.py",
     "replay.py",
     "rows.py",

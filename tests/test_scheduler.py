@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import octavo as ov
+from octavo.attention.cache import rows_of
 from octavo.engine import engine, scheduler
 from octavo.engine.model import engine_of
 from octavo.engine.network import Flight, Network, Segment, TokenPass
@@ -69,7 +70,7 @@ def test_plans_go_with_their_cache():
     model = ov.load_model(tiny())
     cache = model.new_cache(8)
     model.logits([1], cache=cache)
-    keys = weakref.ref(cache._layers[0].k)
+    keys = weakref.ref(rows_of(cache).layers[0].k)
     gc.disable()
     try:
         del cache

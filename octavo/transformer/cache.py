@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from octavo.attention.args import BLOCK, Store
+from octavo.attention.args import BLOCK
+from octavo.attention.cache import Cache, rows_of
 from octavo.attention.pages import PagePool
 from octavo.attention.rows import CacheRows
 from octavo.attention.storage import Storage
@@ -18,7 +19,7 @@ from octavo.core.records import Array, ArrayLike
 from octavo.transformer.blocks import Blocks
 
 
-class StackCache(CacheRows):
+class StackCache(Cache):
     """Made by `new_cache`. It has a KVCache's `lengths`, `truncate`, `reset` and `fork`, for all layers."""
 
     def append(
@@ -33,22 +34,17 @@ class StackCache(CacheRows):
 
         They go after what `rows` hold. `lengths` counts each right-padded row's tokens.
         """
-        if not len(keys) == len(values) == len(self._layers):
+        layers = len(self._rows.layers)
+        if not len(keys) == len(values) == layers:
             raise ValueError(
-                f"append: keys and values need {len(self._layers)} layers; got {len(keys)} and {len(values)}"
+                f"append: keys and values need {layers} layers; got {len(keys)} and {len(values)}"
             )
-        self._append("append", list(zip(keys, values, strict=True)), rows, lengths)
+        self._rows.append("append", list(zip(keys, values, strict=True)), rows, lengths)
 
     def read(self, layer: int, row: int) -> tuple[Array, Array]:
         """Copies of one layer's keys and values for a row, each (length, n_kv_heads, head_dim)."""
-        return self._read("read", checks.integer("read", "layer", layer, 0, len(self._layers) - 1), row)
-
-    def _send_table(self) -> None:
-        """A pass uploads its own rows of the page table, so the whole waits until `_store` needs it."""
-
-    def _store(self, layer: int) -> Store:
-        super()._send_table()
-        return super()._store(layer)
+        layer = checks.integer("read", "layer", layer, 0, len(self._rows.layers) - 1)
+        return self._rows.read("read", layer, row)
 
 
 def new_stack_cache(
@@ -62,10 +58,8 @@ def new_stack_cache(
     n_pages: int | None = None,
 ) -> StackCache:
     """A cache for all the layers of `blocks`. The other arguments are `KVCache`'s, and are checked."""
-    cache = StackCache()
     shapes = [(blocks.n_kv_heads, blocks.head_dim)] * len(blocks.layers)
-    cache._allocate(op, home, shapes, batch, capacity, dtype, page_size, n_pages)
-    return cache
+    return StackCache(CacheRows.allocate(op, home, shapes, batch, capacity, dtype, page_size, n_pages))
 
 
 def scratch_storage(home: Device, blocks: Blocks, x: Array) -> list[Storage]:
@@ -80,22 +74,23 @@ def scratch_storage(home: Device, blocks: Blocks, x: Array) -> list[Storage]:
 
 def scratch_cache(home: Device, blocks: Blocks, x: Array) -> StackCache:
     """`scratch_storage` as a cache."""
-    cache = StackCache()
-    cache._adopt(home, scratch_storage(home, blocks, x), np.zeros(len(x), np.int64), x.shape[1], None)
-    return cache
+    return StackCache(
+        CacheRows(home, scratch_storage(home, blocks, x), np.zeros(len(x), np.int64), x.shape[1])
+    )
 
 
 class CacheAccess:
     """What passes and the scheduler do with a StackCache, beyond its public methods."""
 
-    __slots__ = ("cache",)
+    __slots__ = ("_rows", "cache")
 
     def __init__(self, cache: StackCache) -> None:
         self.cache = cache
+        self._rows = rows_of(cache)
 
     @property
     def layers(self) -> list[Storage]:
-        return self.cache._layers
+        return self._rows.layers
 
     @property
     def dtype(self) -> DType:
@@ -108,7 +103,7 @@ class CacheAccess:
     @property
     def pool(self) -> PagePool | None:
         """None unless the cache is paged."""
-        pages = self.cache._pages
+        pages = self._rows.pages
         return pages if isinstance(pages, PagePool) else None
 
     def check_fits(self, op: str, home: Device, blocks: Blocks) -> None:
@@ -121,26 +116,18 @@ class CacheAccess:
 
     def select(self, op: str, rows: IntegersLike | None, batch: int) -> np.ndarray:
         """The rows that a batch appends to, checked."""
-        return self.cache._select(op, rows, batch)
+        return self._rows.select(op, rows, batch)
 
     def make_room(self, op: str, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Prepare `rows` for `counts` more tokens, and return their lengths, which only `commit` changes."""
-        return self.cache._make_room(op, rows, counts)
+        return self._rows.make_room(op, rows, counts)
 
     def commit(self, rows: np.ndarray, lengths: np.ndarray) -> None:
-        self.cache._commit(rows, lengths)
+        self._rows.commit(rows, lengths)
 
     def empty_row(self, row: int) -> None:
-        self.cache._shrink(row, 0)
+        self._rows.shrink(row, 0)
 
     def grow(self, n_pages: int) -> None:
         """Move a paged cache into `n_pages` pages, a layer at a time. Its plans must be dropped first."""
-        cache = self.cache
-        pool = self.pool
-        assert pool is not None
-        in_use = cache.free_pages != pool.n_pages
-        with cache._home.current():
-            for index, layer in enumerate(self.layers):
-                self.layers[index] = layer.resized(cache._home, n_pages, pool.n_pages if in_use else 0)
-            pool.grow(n_pages)
-            cache._table = cache._home.upload(pool.table)
+        self._rows.grow_pool(n_pages)
