@@ -66,6 +66,30 @@ def test_plans_outlive_a_call_and_serve_many_lengths(planned):
         assert model.logits(prompt + answer[:-1])[-3:].argmax(axis=1).tolist() == answer
 
 
+def test_a_plan_serves_only_passes_that_it_fits(planned, threads):
+    """Each call differs from the one before in one thing that a plan depends on."""
+    model = ov.load_model(tiny())
+    threads(1)
+    model.generate([1], 1)
+    for prompt, options in [([[1], [2]], {}), ([1, 2], {}), ([1, 2], {"temperature": 1}), ([1] * 256, {})]:
+        count = len(planned)
+        model.generate(prompt, 1, **options)
+        assert len(planned) == count + 1
+    model.generate([1] * 256, 2, **FULL)
+    assert [shape.extent.keys for shape in planned[-2:]] == [256, 512]
+    threads(2)
+    model.generate([1], 1)
+    assert planned[-1] == planned[0]
+
+
+def test_a_prepared_executor_has_planned_its_decode_steps(planned):
+    with ov.Executor(ov.load_model(tiny())).prepare() as executor:
+        planned.clear()
+        futures = [executor.submit([1], count, **FULL) for count in range(20, 28)]
+        assert [len(future.result()) for future in futures] == list(range(20, 28))
+    assert not planned
+
+
 def test_plans_go_with_their_cache():
     model = ov.load_model(tiny())
     cache = model.new_cache(8)

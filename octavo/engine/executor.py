@@ -107,6 +107,8 @@ class Executor:
             for _ in scheduler.run([warm_up]):
                 pass
             if not compile_only:
+                if engine.links is None:  # ranks choose their tokens outside the pass
+                    scheduler.plan_ahead()
                 self._queue = RequestQueue(scheduler, self._max_queue)
                 self._lease.state = "ready"
         return self

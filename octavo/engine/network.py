@@ -137,7 +137,7 @@ class Network:
             past = access.make_room(op, rows, counts)
             done = 0
             for pieces, starts in self._split(segments, past.tolist()):
-                plan = self._plan(op, access, pieces, starts, LOGITS)
+                plan = self._plan_for(op, access, pieces, starts, LOGITS)
                 count = plan.feed(access, pieces, starts, self.vocab)
                 plan.run()
                 if count and result.size:
@@ -163,7 +163,7 @@ class Network:
             past = access.make_room(op, rows, counts)
             passes = list(self._split(segments, past.tolist()))
             for pieces, starts in passes:
-                plan = self._plan(op, access, pieces, starts, searches)
+                plan = self._plan_for(op, access, pieces, starts, searches)
                 count = plan.feed(access, pieces, starts, self.vocab, draws)
                 plan.run()
                 if count:
@@ -184,7 +184,7 @@ class Network:
         starts = cache.lengths[rows].tolist()
         searches = searches_of(samplers)
         with self.home.current():
-            plan = self._plan(op, access, segments, starts, searches)
+            plan = self._plan_for(op, access, segments, starts, searches)
             if plan is not flight.last:
                 return None
             row_array, counts = _rows_and_counts(segments)
@@ -194,6 +194,15 @@ class Network:
             download = self.home.start_download(plan.chosen)
             access.commit(row_array, past + counts)
         return Flight([(download, len(rows))], plan)
+
+    def plan(self, op: str, access: CacheAccess, shape: PassShape) -> TokenPass:
+        """The pass of this shape over a cache, planned unless it was lately. The device must be current."""
+
+        def build(workspace: Workspace) -> TokenPass:
+            context = context_over(op, self.home, self.blocks, access, shape.extent)
+            return TokenPass(workspace, self, self.blocks, context, shape)
+
+        return self.planner.plan(access.cache, shape, build)
 
     def load_kernels(self, op: str, cache: StackCache, shapes: Iterable[PassShape]) -> None:
         """Compile and load all that passes of these shapes over such a cache launch, by planning them.
@@ -255,18 +264,13 @@ class Network:
         if pieces:
             yield pieces, starts
 
-    def _plan(
+    def _plan_for(
         self, op: str, access: CacheAccess, pieces: list[Segment], starts: list[int], searches: int
     ) -> TokenPass:
         counts = [len(piece.ids) for piece in pieces]
         keys = keys_bound(access.cache, max(map(sum, zip(starts, counts, strict=True))))
-        shape = shape_for(self.home.kind, counts, sum(piece.wanted for piece in pieces), keys, searches)
-
-        def build(workspace: Workspace) -> TokenPass:
-            context = context_over(op, self.home, self.blocks, access, shape.extent)
-            return TokenPass(workspace, self, self.blocks, context, shape)
-
-        return self.planner.plan(access.cache, shape, build)
+        wanted = sum(piece.wanted for piece in pieces)
+        return self.plan(op, access, shape_for(self.home.kind, counts, wanted, keys, searches))
 
 
 class TokenPass(Pass):

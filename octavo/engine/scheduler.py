@@ -12,10 +12,12 @@ from typing import NamedTuple
 from octavo.core.arithmetic import ceil_div
 from octavo.engine.network import Flight, Network, Segment
 from octavo.engine.request import Event, Request
-from octavo.engine.shapes import PASS_TOKENS
+from octavo.engine.shapes import PASS_TOKENS, decode_shapes
 from octavo.transformer.cache import CacheAccess
+from octavo.transformer.passes import keys_bound
 
 FIRST_TOKENS = 1024  # that a growing cache starts with room for
+PLANNED_ROWS = 64  # at most, of the decode steps that are planned ahead
 HEADROOM = 128  # tokens of each answer that a cache makes room for ahead of time, when it grows
 
 
@@ -87,6 +89,14 @@ class Scheduler:
                 f"{op}: {len(request.prompt)} prompt tokens and max_new_tokens={request.limit} "
                 f"can never fit: the cache holds at most {most} tokens of one request"
             )
+
+    def plan_ahead(self) -> None:
+        """Plan the greedy decode steps of short sequences now, so that no request waits for those."""
+        home = self.network.home
+        rows = min(self.limits.rows, PLANNED_ROWS)
+        with home.current():
+            for shape in decode_shapes(home.kind, rows, keys_bound(self.cache, 1)):
+                self.network.plan(self.op, self._access, shape)
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)

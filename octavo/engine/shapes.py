@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from octavo.attention.args import Extent, rounded_keys
 from octavo.core.arithmetic import round_up
+from octavo.transformer.args import SEARCHES
 
 # The most tokens of a pass, which bounds its buffers. A GPU needs more to fill its multiprocessors.
 PASS_TOKENS = {"cpu": 512, "cuda": 2048}
@@ -49,13 +50,22 @@ def shape_for(kind: str, counts: list[int], wanted: int, keys: int, searches: in
         extent = Extent(tokens, 1, 1, keys)
     else:
         lines = len(counts) if len(counts) == 1 else max(power_of_two(len(counts)), 8)
-        queries = min(power_of_two(max(counts)), tokens)
+        # The CPU passes over tasks that a loose bound leaves empty. A GPU would launch blocks for them.
+        queries = tokens if kind == "cpu" and lines <= 8 else min(power_of_two(max(counts)), tokens)
         extent = Extent(lines, queries, queries, keys)
+    if searches >= 0 and (kind == "cpu" or not decoding):  # only a GPU's decode step notices idle searches
+        searches = SEARCHES
     if wanted == total:
         return PassShape(tokens, tokens, False, extent, searches)
     if wanted > 1:
         wanted = min(max(power_of_two(wanted), 8), tokens)
     return PassShape(tokens, wanted, True, extent, searches)
+
+
+def decode_shapes(kind: str, most_rows: int, keys: int) -> set[PassShape]:
+    """Those of greedy decode steps."""
+    classes = {min(size_class(kind, rows, True), most_rows) for rows in range(1, most_rows + 1)}
+    return {shape_for(kind, [1] * rows, rows, keys, GREEDY_ONLY) for rows in classes}
 
 
 def telling_shapes(
@@ -70,8 +80,8 @@ def telling_shapes(
     ends = (key_classes[0], key_classes[-1])
     most_rows = min(most_rows, most_tokens)
     shapes = {shape_for(kind, [1], 1, ends[0], searches)}
-    for rows in {min(size_class(kind, rows, True), most_rows) for rows in range(1, most_rows + 1)}:
-        shapes |= {shape_for(kind, [1] * rows, rows, keys, GREEDY_ONLY) for keys in ends}
+    for keys in ends:
+        shapes |= decode_shapes(kind, most_rows, keys)
     for rows in _doublings(most_rows):
         shapes |= {shape_for(kind, [1] * rows, rows, keys, GREEDY_ONLY) for keys in key_classes}
     for tokens in {min(size_class(kind, tokens, False), most_tokens) for tokens in range(2, most_tokens + 1)}:

@@ -17,6 +17,7 @@ from octavo.attention.pages import PagePool
 from octavo.attention.rotary import rope_table
 from octavo.attention.storage import Storage
 from octavo.core.arithmetic import ceil_div, round_up
+from octavo.core.cpu.count import get_num_threads
 from octavo.core.device import Device, Step, Workspace
 from octavo.core.plans import Plans
 from octavo.core.records import NO_HEADS, Array, Heads
@@ -162,7 +163,8 @@ class Planner:
         if plans is None:
             plans = self._plans[cache] = Plans(self._home, MAX_PLANS, per_thread=False, largest=MAX_BUFFER)
         lane = plans.lane()
-        return lane.get(key, lambda: build(lane.workspace))
+        threads = get_num_threads() if self._home.kind == "cpu" else 0  # steps are cut into tasks for them
+        return lane.get((key, threads), lambda: build(lane.workspace))
 
     def forget(self, cache: StackCache) -> None:
         self._plans.pop(cache, None)
