@@ -85,6 +85,13 @@ def test_a_damaged_saved_model_is_refused(tmp_path):
             ov.load_model(tmp_path / "saved")
 
 
+@pytest.mark.cuda
+def test_loading_gives_back_the_memory_that_the_floats_passed_through(cuda):
+    model = ov.load_model(tiny(hidden_size=256), device=cuda.device)
+    assert model.vocab_size * 256 * 4 > 64 << 10  # large enough to be uploaded through pinned memory
+    assert cuda.cupy.get_default_pinned_memory_pool().n_free_blocks() == 0
+
+
 def test_small_mistakes_are_named(tmp_path):
     model = ov.load_model(tiny())
     with pytest.raises(ValueError, match="temperature"):

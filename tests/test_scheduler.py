@@ -180,6 +180,14 @@ def test_a_gpu_gets_the_next_step_before_the_last_is_read(cuda, monkeypatch, fam
     assert log == [*step, "wait", *step, *[*step, "wait"] * 3, "wait"]
 
 
+def test_a_gpu_takes_longer_passes(backend, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(TokenPass, "run", lambda self: sizes.append(self.shape.tokens))
+    monkeypatch.setattr(Flight, "tokens", lambda self: [0] * sum(count for _, count in self.downloads))
+    ov.load_model(tiny(), device=backend.device).generate([[1] * CONTEXT] * 2, 1)
+    assert sizes == ([512] * 4 if backend.device == "cpu" else [2048])
+
+
 def test_rows_end_at_different_steps(backend, tmp_path):
     model = ov.load_model(scripted(tmp_path, [1, 2, 3, 4, 5, 6, EOS]), device=backend.device)
     assert model.generate([[1], [4], [6], [2]], 9) == [[2, 3, 4, 5, 6], [5, 6], [], [3, 4, 5, 6]]

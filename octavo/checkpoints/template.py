@@ -127,14 +127,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _spend(_widest_field(left))
         return _checked(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         method = getattr(function, "__wrapped__", function)
         _foresee(
             getattr(method, "__name__", ""), getattr(method, "__self__", None), [*args, *keywords.values()]
         )
         return _checked(super().call(context, function, *args, **keywords))
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """Joins all output, that of macros and `set` blocks too."""
         kept = []
         size = 0

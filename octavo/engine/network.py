@@ -218,7 +218,7 @@ class Network:
             for shape in sorted(shapes, reverse=True):  # the largest first, whose buffers serve the rest
                 context = context_over(op, self.home, blocks, CacheAccess(cache), shape.extent)
                 TokenPass(
-                    workspace, self, blocks, context._replace(layers=context.layers[:1] * len(layers)), shape
+                    workspace, self, blocks, context._replace(layers=[context.layers[0]] * len(layers)), shape
                 )
 
     def _choose(self, logits: np.ndarray, draws: np.ndarray, searches: int) -> Flight:

@@ -43,9 +43,16 @@ class StepTable:
     """Steps packed for `scheduler.lead`: a line for each, a closing line, then their arguments."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._alive: Any = steps  # their records keep the arrays alive
+        # Only the arrays are kept. A model's thousands of records would bring on full garbage collections.
+        alive = [step.stream for step in steps]
+        self._alive: Any = alive
+
+        def kept_address(array: np.ndarray) -> int:
+            alive.append(array)
+            return address(array)
+
         self._lead = compiled(scheduler.lead)
-        records = [pack(step.args, address) for step in steps]
+        records = [pack(step.args, kept_address) for step in steps]
         offset = _ROW.size * (len(steps) + 1)
         self._memory = memory = bytearray(offset + sum(map(len, records)) + _ROW.size)
         self._base = base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
