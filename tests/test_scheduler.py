@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import octavo as ov
+from octavo.attention.cache import rows_of
 from octavo.engine import engine, scheduler
 from octavo.engine.model import engine_of
 from octavo.engine.network import Flight, Network, Segment, TokenPass
@@ -65,11 +66,35 @@ def test_plans_outlive_a_call_and_serve_many_lengths(planned):
         assert model.logits(prompt + answer[:-1])[-3:].argmax(axis=1).tolist() == answer
 
 
+def test_a_plan_serves_only_passes_that_it_fits(planned, threads):
+    """Each call differs from the one before in one thing that a plan depends on."""
+    model = ov.load_model(tiny())
+    threads(1)
+    model.generate([1], 1)
+    for prompt, options in [([[1], [2]], {}), ([1, 2], {}), ([1, 2], {"temperature": 1}), ([1] * 256, {})]:
+        count = len(planned)
+        model.generate(prompt, 1, **options)
+        assert len(planned) == count + 1
+    model.generate([1] * 256, 2, **FULL)
+    assert [shape.extent.keys for shape in planned[-2:]] == [256, 512]
+    threads(2)
+    model.generate([1], 1)
+    assert planned[-1] == planned[0]
+
+
+def test_a_prepared_executor_has_planned_its_decode_steps(planned):
+    with ov.Executor(ov.load_model(tiny())).prepare() as executor:
+        planned.clear()
+        futures = [executor.submit([1], count, **FULL) for count in range(20, 28)]
+        assert [len(future.result()) for future in futures] == list(range(20, 28))
+    assert not planned
+
+
 def test_plans_go_with_their_cache():
     model = ov.load_model(tiny())
     cache = model.new_cache(8)
     model.logits([1], cache=cache)
-    keys = weakref.ref(cache._layers[0].k)
+    keys = weakref.ref(rows_of(cache).layers[0].k)
     gc.disable()
     try:
         del cache
@@ -153,6 +178,14 @@ def test_a_gpu_gets_the_next_step_before_the_last_is_read(cuda, monkeypatch, fam
     assert model.generate(prompts, 5, **FULL, **options) == want
     step = ["up", "graph", "down"]
     assert log == [*step, "wait", *step, *[*step, "wait"] * 3, "wait"]
+
+
+def test_a_gpu_takes_longer_passes(backend, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(TokenPass, "run", lambda self: sizes.append(self.shape.tokens))
+    monkeypatch.setattr(Flight, "tokens", lambda self: [0] * sum(count for _, count in self.downloads))
+    ov.load_model(tiny(), device=backend.device).generate([[1] * CONTEXT] * 2, 1)
+    assert sizes == ([512] * 4 if backend.device == "cpu" else [2048])
 
 
 def test_rows_end_at_different_steps(backend, tmp_path):
