@@ -4,6 +4,7 @@ from octavo.attention.cache import KVCache
 from octavo.attention.fused import fused_attention, merge_attention
 from octavo.attention.rotary import Rotary
 from octavo.core.cpu.count import get_num_threads, set_num_threads
+from octavo.engine.answers import Completion
 from octavo.engine.executor import Executor
 from octavo.engine.loading import load_model
 from octavo.engine.model import Model
@@ -17,6 +18,7 @@ from octavo.transformer.stack import TransformerStack
 from octavo.version import __version__ as __version__
 
 __all__ = [
+    "Completion",
     "Executor",
     "KVCache",
     "Model",

@@ -13,9 +13,9 @@ from octavo.checkpoints.saving import quantize_checkpoint
 from octavo.core import checks
 from octavo.core.cpu.count import MAX_THREADS, set_num_threads
 from octavo.engine import evaluate as evaluation
+from octavo.engine.choosing import searches_of
 from octavo.engine.loading import load_model, with_progress
 from octavo.engine.model import Model, engine_of
-from octavo.engine.network import searches_of
 from octavo.engine.plan import make_plan
 from octavo.engine.ranks import join_ranks
 from octavo.engine.request import Options
@@ -73,7 +73,7 @@ def generate(args: Namespace) -> None:
     if args.temperature == 0 and (args.top_k is not None or args.top_p < 1 or args.seed is not None):
         _say("octavo: --top-k, --top-p and --seed need a --temperature above 0; this is greedy", aside=True)
     limits = engine.limits._replace(rows=1, capacity=request.length, chunk=len(request.prompt))
-    engine.load_kernels(op, limits, searches_of([request.sampler]))  # keeps compiling out of the rates
+    engine.load_kernels(op, limits, searches_of([request.turn()]))  # keeps compiling out of the rates
 
     start = time.perf_counter()
     moments = []

@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import octavo as ov
+from octavo.checkpoints.messages import Conversation
 from octavo.checkpoints.template import ChatTemplate
 from tests.models import EOS, altered, edit_json, scripted, tiny
 
@@ -75,7 +76,10 @@ def test_a_template_file_wins_over_the_tokenizer_config(tmp_path):
         ("{{ raise_exception.__globals__['json'] }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{% for i in range(10**9) %}{% endfor %}", "OverflowError"),
-        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "100000 steps"),
+        (
+            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+            r"limit of 100\d+ steps",
+        ),
         (
             "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
             "steps",
@@ -106,9 +110,8 @@ def test_templates_run_in_a_sandbox_and_fail_clearly(tmp_path, template, cause):
 
 def test_a_long_message_is_within_a_templates_limits():
     text = "word " * 300_000
-    assert (
-        ChatTemplate("{{ '<' + messages[0].content | trim + '>' }}").render(text, {}) == f"<{text.strip()}>"
-    )
+    template = ChatTemplate("{{ '<' + messages[0].content | trim + '>' }}")
+    assert template.render(Conversation([{"role": "user", "content": text}]), {}) == f"<{text.strip()}>"
 
 
 def test_a_model_without_a_tokenizer_takes_only_ids(tmp_path):

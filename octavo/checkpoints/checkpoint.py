@@ -22,12 +22,13 @@ from octavo.quant.stored import Weight, dense_weight, permuted
 
 MANIFEST, MANIFEST_VERSION = "octavo.json", 1
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES.values(),
 )
 # Stored by old versions of transformers, and implied by the config.
 BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")

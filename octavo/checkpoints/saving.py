@@ -83,6 +83,7 @@ def _fill(
         flush()
     manifest = {"version": MANIFEST_VERSION, **recipe._asdict(), "files": shards}
     for name, content in {**files, MANIFEST: json.dumps(manifest, indent=2).encode()}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
 
 

@@ -20,7 +20,9 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MAX_STEPS = 100_000
+from octavo.checkpoints.messages import Conversation
+
+MAX_STEPS = 100_000  # besides `COPIES` for each character of the messages
 MAX_SIZE = 1 << 20  # characters or items of any value, besides `COPIES` of the messages
 COPIES = 8
 STEP_SIZE = 4096  # a step that makes a value counts once more for each this much of it
@@ -31,7 +33,8 @@ SIZED_BY_A_NUMBER = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent"
 @dataclass
 class _Budget:
     most_size: int
-    steps: int = MAX_STEPS
+    most_steps: int
+    steps: int = 0
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
@@ -40,11 +43,11 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 def _spend(size: int = 0) -> None:
     """Count a step that makes a value of `size`."""
     budget = _budget.get()
-    budget.steps -= 1 + size // STEP_SIZE
+    budget.steps += 1 + size // STEP_SIZE
     if size > budget.most_size:
         raise ValueError(f"it makes a value longer than the limit of {budget.most_size}")
-    if budget.steps < 0:
-        raise ValueError(f"it takes more than the limit of {MAX_STEPS} steps")
+    if budget.steps > budget.most_steps:
+        raise ValueError(f"it takes more than the limit of {budget.most_steps} steps")
 
 
 def _size(value: Any) -> int:
@@ -170,12 +173,12 @@ class ChatTemplate:
         tree = _Metering().visit(sandbox.parse(source))
         self._template = sandbox.from_string(tree.set_environment(sandbox))
 
-    def render(self, text: str, special_tokens: dict[str, Any]) -> str:
-        """`text` as a user's turn, and the start of the answer."""
-        token = _budget.set(_Budget(MAX_SIZE + COPIES * len(text)))
+    def render(self, conversation: Conversation, special_tokens: dict[str, Any]) -> str:
+        """The messages, and the start of the answer."""
+        size = len(json.dumps(conversation, ensure_ascii=False))
+        token = _budget.set(_Budget(MAX_SIZE + COPIES * size, MAX_STEPS + COPIES * size))
         try:
-            messages = [{"role": "user", "content": text}]
-            settings = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+            settings = {**conversation._asdict(), "add_generation_prompt": True, "documents": None}
             return self._template.render(**settings, **special_tokens)
         finally:
             _budget.reset(token)

@@ -9,14 +9,16 @@ from typing import Any, NoReturn, Self, Unpack, overload
 
 import numpy as np
 
+from octavo.checkpoints.messages import Messages
 from octavo.checkpoints.saving import on_host, write_folder
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
+from octavo.engine import choosing
+from octavo.engine.answers import Answer
 from octavo.engine.engine import DEFAULT_CAPACITY
-from octavo.engine.model import Model, draft_engine, engine_of
+from octavo.engine.model import Model, engine_of, options_of
 from octavo.engine.queueing import RequestQueue
 from octavo.engine.request import (
-    Answer,
     Event,
     Keywords,
     Options,
@@ -24,7 +26,6 @@ from octavo.engine.request import (
     Prompt,
     Prompts,
     Request,
-    options_from,
 )
 from octavo.engine.scheduler import Limits, Scheduler
 from octavo.quant.weight import QuantizedWeight
@@ -98,6 +99,7 @@ class Executor:
         with engine.lock:
             self._check_held(op)
             engine.load_kernels(op, self._limits, SEARCHES)
+            choosing.load_kernels(engine.device)
             if compile_only:
                 capacity = min(engine.architecture.context, DEFAULT_CAPACITY)
                 engine.load_kernels(op, engine.limits._replace(capacity=capacity), SEARCHES)
@@ -114,7 +116,7 @@ class Executor:
         return self
 
     @overload
-    def run(self, prompt: str, max_new_tokens: int = ..., **options: Unpack[Keywords]) -> str: ...
+    def run(self, prompt: str | Messages, max_new_tokens: int = ..., **options: Unpack[Keywords]) -> str: ...
 
     @overload
     def run(
@@ -129,16 +131,20 @@ class Executor:
     ) -> Answer | list[Answer]:
         """`Model.generate` on the prepared cache. Any number of threads may call it, beside `submit`."""
         op = "run"
-        requests = self._ready(op)
-        order = self._order(op, requests, prompt, self._options(op, max_new_tokens, options))
-        if self._engine.links is None:
-            for _ in _queued(op, requests, order):
-                pass
-        else:  # every rank must batch alike, so no thread may decide
-            with self._engine.lock:
-                for _ in requests.scheduler.run(order.requests):
-                    pass
-        return order.result()
+        return self._finished(op, prompt, options_of(op, self._engine, max_new_tokens, options)).result()
+
+    def complete(
+        self,
+        prompt: Prompts,
+        max_new_tokens: int = 128,
+        *,
+        logprobs: int | None = None,
+        **options: Unpack[Keywords],
+    ) -> Any:
+        """`Model.complete` on the prepared cache: `run`, giving a `Completion` for each prompt."""
+        op = "complete"
+        chosen = options_of(op, self._engine, max_new_tokens, options)._replace(logprobs=logprobs)
+        return self._finished(op, prompt, chosen).completion()
 
     def stream(
         self, prompt: Prompts, max_new_tokens: int = 128, **options: Unpack[Keywords]
@@ -149,7 +155,7 @@ class Executor:
         """
         op = "stream"
         requests = self._ready(op, queued=True)
-        order = self._order(op, requests, prompt, self._options(op, max_new_tokens, options))
+        order = self._order(op, requests, prompt, options_of(op, self._engine, max_new_tokens, options))
         return order.pieces(_queued(op, requests, order, every_event=True))
 
     def submit(
@@ -168,7 +174,7 @@ class Executor:
         op = "submit"
         requests = self._ready(op, queued=True)
         timeout = None if timeout is None else checks.real(op, "timeout", timeout, 0, threading.TIMEOUT_MAX)
-        chosen = self._options(op, max_new_tokens, options)
+        chosen = options_of(op, self._engine, max_new_tokens, options)
         try:
             request = Request(op, self._engine.architecture, self._engine.vocabulary, prompt, chosen)
         except (TypeError, ValueError) as error:
@@ -230,15 +236,22 @@ class Executor:
             )
         return requests
 
-    def _options(self, op: str, max_new_tokens: int, keywords: Keywords) -> Options:
-        return options_from(
-            op, max_new_tokens, keywords, draft_engine(op, self._engine, keywords.get("draft"))
-        )
-
     def _order(self, op: str, requests: RequestQueue, prompt: Prompts, options: Options) -> Order:
         order = self._engine.order(op, prompt, options)
         for request in order.requests:
             requests.scheduler.check_fits(op, request)
+        return order
+
+    def _finished(self, op: str, prompt: Prompts, options: Options) -> Order:
+        requests = self._ready(op)
+        order = self._order(op, requests, prompt, options)
+        if self._engine.links is None:
+            for _ in _queued(op, requests, order):
+                pass
+        else:  # every rank must batch alike, so no thread may decide
+            with self._engine.lock:
+                for _ in requests.scheduler.run(order.requests):
+                    pass
         return order
 
     def _host_weights(self, op: str) -> Iterator[tuple[str, QuantizedWeight | np.ndarray]]:

@@ -1,20 +1,24 @@
 """`Model`: a language model that is ready to run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
 import numpy as np
 
+from octavo.checkpoints.messages import Messages, Tools, is_conversation
 from octavo.checkpoints.recipe import Recipe
 from octavo.checkpoints.text import Vocabulary
 from octavo.core import checks
 from octavo.core.cpu.device import CPU
 from octavo.core.device import device_named
+from octavo.engine import scoring
+from octavo.engine.answers import Answer, Completion
 from octavo.engine.engine import DEFAULT_CAPACITY, Engine
 from octavo.engine.network import Network, Segment
 from octavo.engine.partition import whole_partition
-from octavo.engine.request import Answer, Ids, Keywords, Options, Prompts, token_ids
+from octavo.engine.request import Ids, Keywords, Options, Prompts, options_from, token_ids
+from octavo.engine.steering import Processors
 from octavo.models.config import architecture_of, parse_json
 from octavo.transformer.cache import CacheAccess, StackCache
 
@@ -49,11 +53,16 @@ class Model:
         """The memory that this rank's weights take."""
         return self._engine.nbytes
 
-    def encode(self, text: str, *, chat: bool = False) -> list[int]:
-        """Token ids; with `chat`, of the text as a user's turn in the model's chat template."""
+    def encode(self, text: str | Messages, *, chat: bool = False, tools: Tools | None = None) -> list[int]:
+        """The token ids of a text, or of messages and the start of an answer in the model's chat template.
+
+        With `chat`, a text is a user's message. `tools` are JSON schemas for the template. In a user's or a
+        tool's message, text that spells a special token stays text.
+        """
         op = "encode"
-        text = checks.instance(op, "text", text, str)
-        return self._engine.vocabulary.encode(op, text, checks.flag(op, "chat", chat))
+        if not isinstance(text, str) and not is_conversation(text):
+            raise TypeError(f"{op}: text must be a str or a list of messages; got {text!r:.80}")
+        return self._engine.vocabulary.encode(op, text, checks.flag(op, "chat", chat), tools)
 
     def decode(self, ids: Ids) -> str:
         """The text of one list of token ids, without special tokens."""
@@ -100,7 +109,9 @@ class Model:
         return network.logits(op, used, [segment])
 
     @overload
-    def generate(self, prompt: str, max_new_tokens: int = ..., **options: Unpack[Keywords]) -> str: ...
+    def generate(
+        self, prompt: str | Messages, max_new_tokens: int = ..., **options: Unpack[Keywords]
+    ) -> str: ...
 
     @overload
     def generate(
@@ -123,21 +134,28 @@ class Model:
         stop_at_eos: bool = True,
         speculate: bool = True,
         draft: "Model | None" = None,
+        tools: Tools | None = None,
+        stop: str | Sequence[str] | None = None,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        logits_processor: Processors | None = None,
     ) -> Answer | list[Answer]:
-        """Continue text or token ids, or a list of either as one batch.
+        """Continue text or token ids, or answer messages; or do so for a list of prompts, as one batch.
 
-        Only the new part comes back, in the form given, without the end-of-sequence token. Temperature 0 is
-        greedy; otherwise temperature, `top_k` and `top_p` apply in that order. Each prompt of a list is
-        sampled as if alone. With `chat`, a text is a user's turn in the model's chat template.
+        Only the new part comes back, without the end-of-sequence token: ids for ids, and otherwise text.
+        Messages, `chat` and `tools` are as in `encode`. The answer ends before any of the `stop` strings.
+
+        Each prompt of a list is sampled as if alone, by these options in turn, which mean what they do in
+        transformers: `logit_bias` (from token ids to numbers), `repetition_penalty`, `logits_processor`,
+        `temperature` (0 is greedy), `top_k`, `top_p` and `min_p`. A processor, or each of a list of them,
+        takes the ids so far, (1, tokens) int64, and the logits, (1, vocab) float32, and returns logits.
 
         With `speculate`, a pass also checks guesses at the next tokens, which come from the request's own
         text and from `draft`, a smaller model with the same vocabulary. On the CPU that changes no token.
         """
         op = "generate"
-        drafting = draft_engine(op, self._engine, draft)
-        options = Options(
-            max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos, speculate, drafting
-        )
+        options = _options_among(op, self._engine, locals())
         order = self._engine.order(op, prompt, options)
         self._engine.finish(op, order.requests)
         return order.result()
@@ -155,6 +173,12 @@ class Model:
         stop_at_eos: bool = True,
         speculate: bool = True,
         draft: "Model | None" = None,
+        tools: Tools | None = None,
+        stop: str | Sequence[str] | None = None,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        logits_processor: Processors | None = None,
     ) -> Iterator[Any]:
         """`generate`, as pieces of text or single ids as they come. A list gives (index, piece).
 
@@ -162,12 +186,55 @@ class Model:
         """
         op = "stream"
         self._engine.placed(op)
-        drafting = draft_engine(op, self._engine, draft)
-        options = Options(
-            max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos, speculate, drafting
-        )
+        options = _options_among(op, self._engine, locals())
         order = self._engine.order(op, prompt, options)
         return order.pieces(self._engine.events(op, order.requests))
+
+    @overload
+    def complete(
+        self,
+        prompt: str | Messages | Sequence[int],
+        max_new_tokens: int = ...,
+        *,
+        logprobs: int | None = ...,
+        **options: Unpack[Keywords],
+    ) -> Completion: ...
+
+    @overload
+    def complete(
+        self,
+        prompt: Prompts,
+        max_new_tokens: int = ...,
+        *,
+        logprobs: int | None = ...,
+        **options: Unpack[Keywords],
+    ) -> Any: ...
+
+    def complete(
+        self,
+        prompt: Prompts,
+        max_new_tokens: int = 128,
+        *,
+        logprobs: int | None = None,
+        **options: Unpack[Keywords],
+    ) -> Completion | list[Completion]:
+        """`generate`, giving a `Completion` for each prompt: text, ids, why it ended, and counts of tokens.
+
+        With `logprobs`, it also has each token's log-probability, and those of that many of the likeliest
+        tokens in its place (0 to 64).
+        """
+        op = "complete"
+        chosen = options_of(op, self._engine, max_new_tokens, options)._replace(logprobs=logprobs)
+        order = self._engine.order(op, prompt, chosen)
+        self._engine.finish(op, order.requests)
+        return order.completion()
+
+    def score(self, pairs: scoring.Pairs) -> list[list[float]]:
+        """For each (context, continuation), the log-probability of each token of the continuation.
+
+        Either is text or token ids, and a context may also be messages, which the continuation then answers.
+        """
+        return scoring.score("score", self._engine, pairs)
 
     def __repr__(self) -> str:
         architecture = self._engine.architecture
@@ -214,10 +281,16 @@ def engine_of(model: Model) -> Engine:
     return model._engine
 
 
-def draft_engine(op: str, engine: Engine, draft: Model | None) -> Engine | None:
-    """The engine of `draft`, which must be fit to guess for `engine`."""
-    if draft is None:
-        return None
-    found = engine_of(checks.instance(op, "draft", draft, Model))
-    engine.check_draft(op, found)
-    return found
+def options_of(op: str, engine: Engine, max_new_tokens: int, keywords: Keywords) -> Options:
+    """The options of a call. A draft must be fit to guess for `engine`."""
+    draft = None
+    if keywords.get("draft") is not None:
+        draft = engine_of(checks.instance(op, "draft", keywords["draft"], Model))
+        engine.check_draft(op, draft)
+    return options_from(op, max_new_tokens, keywords, draft)
+
+
+def _options_among(op: str, engine: Engine, arguments: dict[str, Any]) -> Options:
+    """Those of a method that names every keyword in its signature, from its local variables."""
+    keywords: Any = {name: arguments[name] for name in Keywords.__annotations__}
+    return options_of(op, engine, arguments["max_new_tokens"], keywords)

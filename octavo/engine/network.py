@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -14,14 +14,15 @@ from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device, Step, Workspace
 from octavo.core.dtypes import DType
 from octavo.core.records import Array
+from octavo.engine.choosing import Pending, agreed, choose, draws_of, fetch_tokens, searches_of
 from octavo.engine.partition import Partition
 from octavo.engine.ranks import Links
-from octavo.engine.sampling import Sampler
+from octavo.engine.sampling import Choice, Turn
 from octavo.engine.shapes import GREEDY_ONLY, LOGITS, PASS_LOGITS, PASS_TOKENS, PassShape, shape_for
 from octavo.models.tensors import VOCAB, Axis, kind_of, layer_of
 from octavo.quant.linear import linear_steps
 from octavo.quant.stored import Weight, decode_steps, moved
-from octavo.transformer.args import DRAW, DRAW_WORDS, LAYER, RMS
+from octavo.transformer.args import DRAW_WORDS, LAYER, RMS
 from octavo.transformer.blocks import Batch, Blocks, Kept
 from octavo.transformer.cache import CacheAccess, StackCache, new_stack_cache
 from octavo.transformer.choice import choice_steps
@@ -42,22 +43,15 @@ class Segment(NamedTuple):
     wanted: int
 
 
-class Turn(NamedTuple):
-    """A token to choose: the sampler of its request, and its number among that request's new tokens."""
-
-    sampler: Sampler
-    number: int
-
-
 class Flight(NamedTuple):
     """Passes that have been queued, and that choose a token for each wanted row of logits."""
 
-    downloads: list[tuple[Callable[[], np.ndarray], int]]  # each pass's tokens, and how many are real
+    pending: list[Pending]  # for each pass
     last: TokenPass | None  # the only pass, if it took one token of each row, so that another can follow it
 
-    def tokens(self) -> list[int]:
-        """Wait for them. -1 stands where the logits were NaN or infinite."""
-        return [token for download, count in self.downloads for token in download()[:count].tolist()]
+    def choices(self) -> list[Choice]:
+        """Wait for them."""
+        return [choice for wait in self.pending for choice in wait()]
 
 
 class Network:
@@ -157,25 +151,28 @@ class Network:
 
     def start(self, op: str, cache: StackCache, segments: Sequence[Segment], turns: Sequence[Turn]) -> Flight:
         """Append the segments, and queue the choice of a token for each wanted row, by its turn."""
-        searches = searches_of(turns)
-        draws = _draws(turns, searches)
         if self.links is not None:
-            return self._choose(self.logits(op, cache, segments), draws, searches)
+            return self._choose_on_ranks(op, self.links, self.logits(op, cache, segments), turns)
+        searches = searches_of(turns) if all(turn.sampler.plain for turn in turns) else LOGITS
         access = CacheAccess(cache)
         rows, counts = _rows_and_counts(segments)
-        downloads = []
+        pending = []
         with self.home.current():
             past = access.make_room(op, rows, counts)
             passes = list(self._split(segments, past.tolist()))
             for pieces, starts in passes:
+                count = sum(piece.wanted for piece in pieces)
                 plan = self._plan_for(op, access, pieces, starts, searches)
-                count = plan.feed(access, pieces, starts, self.vocab, draws)
+                plan.feed(access, pieces, starts, self.vocab, draws_of(turns[:count], searches))
                 plan.run()
-                if count:
-                    downloads.append((self.home.start_download(plan.chosen), count))
-                    draws = draws[count * DRAW_WORDS :]
+                if count and searches == LOGITS:
+                    pending.append(choose(plan.workspace, plan.logits[:count], turns[:count]))
+                elif count:
+                    pending.append(fetch_tokens(self.home, plan.chosen, count))
+                turns = turns[count:]
             access.commit(rows, past + counts)
-        return Flight(downloads, plan if len(passes) == 1 and not plan.shape.picks else None)
+        can_follow = len(passes) == 1 and not plan.shape.picks and searches != LOGITS
+        return Flight(pending, plan if can_follow else None)
 
     def follow(
         self, op: str, cache: StackCache, flight: Flight, rows: list[int], turns: Sequence[Turn]
@@ -194,11 +191,11 @@ class Network:
                 return None
             row_array, counts = _rows_and_counts(segments)
             past = access.make_room(op, row_array, counts)
-            plan.feed(access, segments, starts, self.vocab, _draws(turns, searches))
+            plan.feed(access, segments, starts, self.vocab, draws_of(turns, searches))
             plan.run(keep_last=True)
-            download = self.home.start_download(plan.chosen)
+            pending = fetch_tokens(self.home, plan.chosen, len(rows))
             access.commit(row_array, past + counts)
-        return Flight([(download, len(rows))], plan)
+        return Flight([pending], plan)
 
     def plan(self, op: str, access: CacheAccess, shape: PassShape) -> TokenPass:
         """The pass of this shape over a cache, planned unless it was lately. The device must be current."""
@@ -226,17 +223,15 @@ class Network:
                     workspace, self, blocks, context._replace(layers=[context.layers[0]] * len(layers)), shape
                 )
 
-    def _choose(self, logits: np.ndarray, draws: np.ndarray, searches: int) -> Flight:
-        """On several ranks, each chooses for itself from the joined logits."""
-        home = self.home
-        if not len(logits):
+    def _choose_on_ranks(self, op: str, links: Links, logits: np.ndarray, turns: Sequence[Turn]) -> Flight:
+        """Each rank chooses for itself from the joined logits."""
+        if not turns:
             return Flight([], None)
-        with home.current():
-            tokens = home.empty((len(logits),), np.int32)
-            given = None if searches == GREEDY_ONLY else home.upload(draws)
-            home.run(choice_steps(Workspace(home), home.upload(logits), tokens, given, max(searches, 0)))
-            chosen = home.download(tokens)
-        return Flight([(lambda: chosen, len(chosen))], None)
+        with self.home.current():
+            choices = choose(Workspace(self.home), self.home.upload(logits), turns)()
+        if not all(turn.sampler.may_guess for turn in turns):
+            choices = agreed(op, links.world, choices)
+        return Flight([lambda: choices], None)
 
     def _split(
         self, segments: Sequence[Segment], past: list[int]
@@ -292,6 +287,7 @@ class TokenPass(Pass):
         self, workspace: Workspace, network: Network, blocks: Blocks, context: Context, shape: PassShape
     ) -> None:
         self.shape = shape
+        self.workspace = workspace
         sections = {
             "draws": shape.wanted * DRAW_WORDS if shape.searches >= 0 else 0,
             "picks": shape.wanted if shape.picks else 0,
@@ -381,14 +377,3 @@ class TokenPass(Pass):
 
 def _rows_and_counts(segments: Sequence[Segment]) -> tuple[np.ndarray, np.ndarray]:
     return np.array([s.row for s in segments]), np.array([len(s.ids) for s in segments])
-
-
-def searches_of(turns: Sequence[Turn]) -> int:
-    """The searches of a pass that serves these turns."""
-    return max((sampler.searches for sampler, _ in turns if not sampler.greedy), default=GREEDY_ONLY)
-
-
-def _draws(turns: Sequence[Turn], searches: int) -> np.ndarray:
-    """The words of a DRAW for each turn; none if all are greedy."""
-    draws = [] if searches == GREEDY_ONLY else [sampler.draw(number) for sampler, number in turns]
-    return np.array(draws, DRAW).view(np.int32)

@@ -9,7 +9,8 @@ from concurrent.futures import CancelledError, Future
 from typing import NamedTuple
 
 from octavo.core.forking import repair_after_fork
-from octavo.engine.request import Answer, Event, Request
+from octavo.engine.answers import Answer
+from octavo.engine.request import Event, Request
 from octavo.engine.scheduler import Scheduler
 
 

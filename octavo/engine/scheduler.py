@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 from octavo.core.arithmetic import ceil_div
-from octavo.engine.network import Flight, Network, Segment, Turn
+from octavo.engine.network import NO_TOKEN, Flight, Network, Segment
 from octavo.engine.request import Event, Request
 from octavo.engine.shapes import PASS_TOKENS, decode_shapes
 from octavo.transformer.cache import CacheAccess
@@ -123,9 +123,9 @@ class Scheduler:
                 return self._take_events()
             running = self._start()
         self._ahead = self._follow(running)
-        for (row, request), token in zip(running.choosing.items(), running.flight.tokens(), strict=True):
+        for (row, request), choice in zip(running.choosing.items(), running.flight.choices(), strict=True):
             if not request.done:  # it may have ended after this pass was queued
-                piece = request.accept(token)
+                piece = request.accept(choice)
                 self._events.append(Event(request, piece, request.done))
                 if request.done:
                     self._retire(row)
@@ -211,7 +211,7 @@ class Scheduler:
         if not segments:
             return _Running(Flight([], None), {}, 0)
         self._make_room(sum(self._pool.pages_for(len(segment.ids)) for segment in segments))
-        turns = [Turn(request.sampler, len(request.tokens)) for request in choosing.values()]
+        turns = [request.turn() for request in choosing.values()]
         flight = self.network.start(self.op, self.cache, segments, turns)
         return _Running(flight, choosing, self.network.home.stream_key())
 
@@ -229,7 +229,7 @@ class Scheduler:
         if any(len(request.tokens) + 1 == request.limit for request in requests):
             return None
         self._make_room(len(requests))
-        turns = [Turn(request.sampler, len(request.tokens) + 1) for request in requests]
+        turns = [request.turn([NO_TOKEN]) for request in requests]
         flight = self.network.follow(self.op, self.cache, running.flight, list(running.choosing), turns)
         return None if flight is None else running._replace(flight=flight)
 

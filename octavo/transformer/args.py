@@ -26,7 +26,7 @@ class NormArgs(NamedTuple):
 
 # How one row's token is chosen. `scale` is 1 / temperature, `top_k` is 1 for a greedy row, and `uniform` is
 # the row's random number, from 0 up to 1.
-DRAW = np.dtype([("scale", "f4"), ("top_k", "i4"), ("top_p", "f8"), ("uniform", "f8")])
+DRAW = np.dtype([("scale", "f4"), ("top_k", "i4"), ("top_p", "f8"), ("min_p", "f8"), ("uniform", "f8")])
 DRAW_WORDS = DRAW.itemsize // 4
 SEARCHES = 3  # at most, for one row: the edges of top-k and of top-p, and the draw among sorted tokens
 
@@ -40,3 +40,34 @@ class ChoiceArgs(NamedTuple):
     rows: int
     width: int
     peak_weight: float  # the integer weight of the likeliest token, a power of two
+
+
+# A change to one token's logit: the bias is added, and then the penalty divides it, or multiplies it if it is
+# negative.
+EDIT = np.dtype([("token", "i4"), ("bias", "f4"), ("penalty", "f4")])
+EDIT_WORDS = EDIT.itemsize // 4
+
+
+class EditArgs(NamedTuple):
+    """`out` becomes a copy of `logits` with each row's edits, which name no token twice."""
+
+    logits: Floats  # (rows, width), contiguous
+    out: Floats
+    edits: Ints  # rows + 1 offsets that bound each row's EDITs, and then the EDITs
+    rows: int
+    width: int
+
+
+class RatingArgs(NamedTuple):
+    """What the log-probabilities of a token of each row, and of the row's `top` likeliest, follow from.
+
+    A row of `out` is 2 + top pairs of words: the peak and the sum of exp(logit - peak), and then an id and
+    its logit for each of those tokens. The peak is not finite if the row has NaN.
+    """
+
+    logits: Floats  # (rows, width), contiguous
+    tokens: Ints  # may be -1
+    out: Ints
+    rows: int
+    width: int
+    top: int  # at most `width`

@@ -2,10 +2,11 @@
 
 A token's weight is exp((logit - peak) / temperature), held as an integer, so that sums are exact and their
 order cannot matter. Tokens are ranked by logit, and then by index. Top-k keeps the first k, and top-p the
-fewest of those that reach p of their weight. The row's random number then picks a point on the kept
-weights, laid end to end: in rank order under top-p, and otherwise in the order of the vocabulary.
+fewest of those that reach p of their weight. Min-p then drops those that weigh less than its share of the
+first. The row's random number picks a point on the kept weights, laid end to end: in rank order under top-p,
+and otherwise in the order of the vocabulary.
 
-Nothing is sorted. Each of those three steps asks where in the ranking a running sum passes a target, and a
+Nothing is sorted. Top-k, top-p and the draw each ask where in the ranking a running sum passes a target. A
 radix search answers that: a histogram of the logits' leading bits finds the bin, and finer ones follow.
 """
 
@@ -18,7 +19,7 @@ from octavo.transformer.kernels import kernels_for
 
 WEIGHT_BITS = 40  # a token less likely than 2**-40 of the likeliest is never drawn
 NO_TOP_K = 2**31 - 1
-GREEDY = (1.0, 1, 1.0, 0.0)  # as a DRAW
+GREEDY = (1.0, 1, 1.0, 0.0, 0.0)  # as a DRAW
 
 
 def searches_for(top_k: int, top_p: float) -> int:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from octavo.core.device import Device, Step, Workspace
-from octavo.transformer.args import ChoiceArgs, NormArgs
+from octavo.transformer.args import ChoiceArgs, EditArgs, NormArgs, RatingArgs
 
 
 class Kernels(Protocol):
@@ -15,6 +15,10 @@ class Kernels(Protocol):
         """A norm and the product that alone reads its result: in turn, or as one kernel."""
 
     def choose(self, workspace: Workspace, args: ChoiceArgs, searches: int) -> list[Step]: ...
+
+    def edit(self, args: EditArgs) -> list[Step]: ...
+
+    def rate(self, args: RatingArgs) -> list[Step]: ...
 
 
 def kernels_for(device: Device) -> Kernels:

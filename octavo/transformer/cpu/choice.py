@@ -25,10 +25,12 @@ from octavo.core.cpu.threads import Step
 from octavo.core.cpu.vmath import MAGNITUDE, exp
 from octavo.core.device import Workspace
 from octavo.transformer.args import DRAW_WORDS, ChoiceArgs
+from octavo.transformer.cpu.logits import panel_of
 
 DIGIT_BITS = 11
 BINS = 1 << DIGIT_BITS
 LOWEST_KEY, HIGHEST_KEY = -(2**31), 2**31 - 1
+HIGHEST_WEIGHT = 2**63 - 1
 
 
 class Row(NamedTuple):
@@ -37,6 +39,7 @@ class Row(NamedTuple):
     peak: float
     scale: float
     peak_weight: float
+    floor: float  # a token with less than this share of the peak's weight has none
 
 
 class Edge(NamedTuple):
@@ -77,14 +80,7 @@ def find_maxima(a: ChoiceArgs, first: int, last: int, scratch: Pointer, variant:
 
 @inline
 def _panel(row: Row, start: int) -> Tile:
-    """PANEL logits, and -inf past the row's end. Adding zero makes -0.0 tie with 0.0."""
-    if start + PANEL <= row.width:
-        return load(row.logits + start, PANEL) + 0.0
-    padded = local(float32, PANEL)
-    store(padded, full(PANEL, -math.inf, float32))
-    for i in range(row.width - start):
-        padded[i] = row.logits[start + i]
-    return load(padded, PANEL) + 0.0
+    return panel_of(row.logits, row.width, start)
 
 
 @inline
@@ -96,7 +92,8 @@ def _keys(logits: Tile) -> Tile:
 
 @inline
 def _weights(row: Row, logits: Tile) -> Tile:
-    return astype(exp((logits - row.peak) * row.scale) * row.peak_weight, int64)
+    shares = exp((logits - row.peak) * row.scale)
+    return astype(where(shares >= row.floor, shares, 0.0) * row.peak_weight, int64)
 
 
 @function
@@ -192,6 +189,10 @@ def _draw(row: Row, top_k: int, top_p: float, uniform: float, histograms: Pointe
     if top_k >= row.width and top_p >= 1:
         everything = Edge(LOWEST_KEY + 0, LOWEST_KEY + 0, 0, 0, _weight_of(row))
         return _walk(row, everything, _point(uniform, everything.weight), False)
+    most = HIGHEST_WEIGHT + 0
+    if top_p < 1 and row.floor > 0:  # top-p weighs the tokens that min-p then drops
+        most = _weight_of(row)
+        row = Row(row.logits, row.width, row.peak, row.scale, row.peak_weight, float32(0))
     _histogram(row, LOWEST_KEY, HIGHEST_KEY, 32 - DIGIT_BITS, histograms, histograms + BINS)
     count = 0
     weight = 0
@@ -204,7 +205,7 @@ def _draw(row: Row, top_k: int, top_p: float, uniform: float, histograms: Pointe
             return _walk(row, edge, _point(uniform, edge.weight), False)
         weight = edge.weight
     needed = min(max(math.ceil(top_p * weight), 1), weight)
-    weight = _search(row, needed - 1, False, histograms).weight
+    weight = min(_search(row, needed - 1, False, histograms).weight, most)
     edge = _search(row, _point(uniform, weight), False, histograms)
     return _walk(row, edge, (edge.ties - 1) * edge.tie_weight, True)
 
@@ -217,6 +218,7 @@ def draw_tokens(a: ChoiceArgs, first: int, last: int, scratch: Pointer, variant:
         top_k = draw[1] + 0
         if top_k > 1 and a.tokens[index] >= 0:
             logits = a.logits + index * a.width
-            row = Row(logits, a.width, logits[a.tokens[index]], cast(draw, float32)[0], a.peak_weight)
+            peak = logits[a.tokens[index]]
             reals = cast(draw, float64)
-            a.tokens[index] = _draw(row, top_k, reals[1], reals[2], cast(scratch, int64))
+            row = Row(logits, a.width, peak, cast(draw, float32)[0], a.peak_weight, float32(reals[2]))
+            a.tokens[index] = _draw(row, top_k, reals[1], reals[3], cast(scratch, int64))

@@ -6,14 +6,15 @@ from octavo.quant.cuda.product import with_norm
 from octavo.quant.cuda.product_kernels import InputNorm
 from octavo.transformer.args import COPY, LAYER, NormArgs
 from octavo.transformer.cuda.choice import CHOICE_KERNELS, choose
+from octavo.transformer.cuda.logits import LOGITS_KERNELS, edit, rate
 
 _NARROW_NORM, _WIDE_NORM = (
     Kernel("transformer", "norm_rows", NormArgs, threads, threads // 4, starts_early=True)
     for threads in (64, 512)
 )
-KERNELS = [_NARROW_NORM, _WIDE_NORM, *CHOICE_KERNELS]
+KERNELS = [_NARROW_NORM, _WIDE_NORM, *CHOICE_KERNELS, *LOGITS_KERNELS]
 
-__all__ = ["KERNELS", "choose", "norm", "norm_before"]
+__all__ = ["KERNELS", "choose", "edit", "norm", "norm_before", "rate"]
 
 
 def norm(args: NormArgs) -> list[Launch]:

@@ -1,13 +1,6 @@
 // The first maximum of each row of logits; -1 if the row has NaN, or if the maximum is infinite.
 #include "choice.cuh"
 
-constexpr i64 LAST_INDEX = 0x7FFFFFFF;
-
-// One integer that ranks by logit, with NaN as infinity, and then by the lower index.
-DEVICE i64 rank_of(float logit, i64 index) {
-  return (i64)key_of(logit == logit ? logit : INFINITE) << 31 | (LAST_INDEX - index);
-}
-
 DEVICE i64 block_max(i64 value) {
   i64* shared = (i64*)shared_memory();
   value = lanes_max(value);
@@ -35,5 +28,5 @@ KERNEL __launch_bounds__(THREADS) argmax(const ChoiceLaunch a) {
     best = block_max(best);
   }
   bool finite = best >> 31 > key_of(-INFINITE) && best >> 31 < key_of(INFINITE);
-  if (threadIdx.x == 0) a.call.tokens[row] = finite ? LAST_INDEX - (best & LAST_INDEX) : -1;
+  if (threadIdx.x == 0) a.call.tokens[row] = finite ? index_of(best) : -1;
 }

@@ -4,7 +4,7 @@
 // eleven times. So a block owns only CHUNK logits, and the last block of a row to finish draws the conclusion.
 // Everything that is summed is an integer, so the order in which blocks and atomics land cannot matter.
 #pragma once
-#include "common.cuh"
+#include "ranking.cuh"
 
 using u64 = unsigned long long;
 
@@ -29,7 +29,7 @@ struct ChoiceLaunch {
 struct Draw {
   float scale;
   int top_k;
-  double top_p, uniform;
+  double top_p, min_p, uniform;
 };
 
 // The first three are searches under way. The last two say what `draw_token` has left to do.
@@ -42,6 +42,7 @@ struct Search {
   i64 target;  // what is left of the count or weight to pass; negative until the row's total is known
   i64 before;  // the weight of the keys above `high`
   i64 ties, tie_weight;
+  i64 nucleus;  // the weight that top-p has kept
 };
 
 constexpr i64 HIGHEST_KEY = 0xFFFFFFFFll;
@@ -52,9 +53,9 @@ DEVICE Search& stored_search(const ChoiceLaunch& a, i64 row) { return *(Search*)
 
 DEVICE Search current_search(const ChoiceLaunch& a, i64 row, const Draw& draw) {
   bool has_top_k = draw.top_k < a.call.width;
-  if (!has_top_k && draw.top_p >= 1) return {AMONG_KEPT, 0, -1, -1, 0, 0, 0};
+  if (!has_top_k && draw.top_p >= 1) return {AMONG_KEPT, 0, -1, -1, 0, 0, 0, 0};
   if (a.round) return stored_search(a, row);
-  return {has_top_k ? TOP_K : TOP_P, 0, HIGHEST_KEY, -1, 0, 0, 0};
+  return {has_top_k ? TOP_K : TOP_P, 0, HIGHEST_KEY, -1, 0, 0, 0, 0};
 }
 
 // The logits at first, first + step, ..., and -inf past the row's end. Adding zero makes -0.0 tie with 0.0.
@@ -64,14 +65,19 @@ DEVICE void load_logits(float (&values)[RUN], const ChoiceArgs& c, i64 row, i64 
   UNROLL for (int i = 0; i < RUN; ++i) values[i] = choose(first + i * step < c.width, values[i] + 0.f, -INFINITE);
 }
 
-// An integer that orders as the floats do.
-DEVICE unsigned key_of(float logit) {
-  unsigned bits = __float_as_uint(logit);
-  return bits ^ (bits >> 31 ? 0xFFFFFFFFu : 0x80000000u);
+// How logits become weights. A token with less than the share `floor` of the peak's weight has none.
+struct Scale {
+  float peak, factor, floor;
+};
+
+// Top-p weighs the tokens that min-p then drops, so the floor waits until top-p has found its edge.
+DEVICE Scale scale_of(float peak, const Draw& draw, const Search& s) {
+  return {peak, draw.scale, draw.top_p < 1 && s.phase <= TOP_P ? 0.f : (float)draw.min_p};
 }
 
-DEVICE i64 weight_of(const ChoiceArgs& c, float logit, float peak, float scale) {
-  return (i64)(fast_exp2((logit - peak) * scale * LOG2_E) * c.peak_weight);
+DEVICE i64 weight_of(const ChoiceArgs& c, float logit, Scale scale) {
+  float share = fast_exp2((logit - scale.peak) * scale.factor * LOG2_E);
+  return share >= scale.floor ? (i64)(share * c.peak_weight) : 0;
 }
 
 DEVICE i64 point_on(i64 weight, double uniform) { return lesser((i64)(uniform * weight), weight - 1); }

@@ -11,12 +11,12 @@ struct Place {
 DEVICE i64 kept_weight(const Search& s, Tally tally) { return tally.weight + lesser(tally.count, s.ties) * s.tie_weight; }
 
 // Each of this thread's RUN neighbouring tokens of a chunk, and their sum.
-DEVICE Tally tally_run(Tally (&each)[RUN], const ChoiceArgs& c, i64 row, i64 chunk, const Search& s, float peak, float scale) {
+DEVICE Tally tally_run(Tally (&each)[RUN], const ChoiceArgs& c, i64 row, i64 chunk, const Search& s, Scale scale) {
   float logits[RUN];
   load_logits(logits, c, row, chunk * CHUNK + threadIdx.x * RUN, 1);
   Tally sum = {0, 0};
   UNROLL for (int i = 0; i < RUN; ++i) {
-    i64 key = key_of(logits[i]), weight = weight_of(c, logits[i], peak, scale);
+    i64 key = key_of(logits[i]), weight = weight_of(c, logits[i], scale);
     each[i] = {weight && key >= s.low && key <= s.high, key > s.high && s.phase == AMONG_KEPT ? weight : 0};
     sum = sum + each[i];
   }
@@ -53,15 +53,15 @@ KERNEL __launch_bounds__(THREADS) draw_token(const ChoiceLaunch a) {
   int best = a.call.tokens[row];
   if (draw.top_k <= 1 || best < 0) return;
   Search search = current_search(a, row, draw);
-  float peak = a.call.logits[row * a.call.width + best];
+  Scale scale = scale_of(a.call.logits[row * a.call.width + best], draw, search);
 
   Tally each[RUN], total;
-  sum_before(tally_run(each, a.call, row, blockIdx.x % (unsigned)a.chunks, search, peak, draw.scale), total);
+  sum_before(tally_run(each, a.call, row, blockIdx.x % (unsigned)a.chunks, search, scale), total);
   if (threadIdx.x == 0) ((Tally*)a.parts)[blockIdx.x] = total;
   if (!arrives_last(a.arrivals + row, a.chunks)) return;
 
   Place place = find_chunk(a, row, search, draw.uniform);
-  Tally before = place.before + sum_before(tally_run(each, a.call, row, place.chunk, search, peak, draw.scale), total);
+  Tally before = place.before + sum_before(tally_run(each, a.call, row, place.chunk, search, scale), total);
   UNROLL for (int i = 0; i < RUN; ++i) {
     Tally after = before + each[i];
     if (kept_weight(search, before) <= search.target && search.target < kept_weight(search, after))

@@ -16,14 +16,14 @@ DEVICE int shift_for(const Search& s) {
 }
 
 // Add this block's tokens to the row's bins, which hold the highest keys first.
-DEVICE void fill_bins(const ChoiceArgs& c, const float (&logits)[RUN], const Search& s, float peak, float scale, i64* bins) {
+DEVICE void fill_bins(const ChoiceArgs& c, const float (&logits)[RUN], const Search& s, Scale scale, i64* bins) {
   unsigned* counts = (unsigned*)(shared_memory() + SCAN_BYTES);
   unsigned *uppers = counts + BINS, *lowers = uppers + BINS;
   for (int i = threadIdx.x; i < 3 * BINS; i += THREADS) counts[i] = 0;
   __syncthreads();
   int shift = shift_for(s);
   UNROLL for (int i = 0; i < RUN; ++i) {
-    i64 key = key_of(logits[i]), weight = weight_of(c, logits[i], peak, scale);
+    i64 key = key_of(logits[i]), weight = weight_of(c, logits[i], scale);
     if (!weight || key < s.low || key > s.high) continue;
     int bin = (s.high - key) >> shift;
     atomicAdd(counts + bin, 1u);
@@ -41,13 +41,20 @@ DEVICE void fill_bins(const ChoiceArgs& c, const float (&logits)[RUN], const Sea
 // The weight to pass for the kept tokens to reach top_p of `weight`.
 DEVICE i64 top_p_target(i64 weight, double top_p) { return lesser(greater((i64)ceil(top_p * weight), 1ll), weight) - 1; }
 
+// The target of a search whose first histogram, of the whole row, has come to `total`.
+DEVICE i64 first_target(const Search& s, Tally total, const Draw& draw) {
+  if (s.phase == TOP_K) return lesser((i64)draw.top_k, total.count) - 1;
+  if (s.phase == TOP_P) return top_p_target(total.weight, draw.top_p);
+  return point_on(lesser(s.nucleus, total.weight), draw.uniform);  // min-p may keep less than top-p
+}
+
 // What follows a search that has come down to `bin`, whose tokens are alike.
 DEVICE Search conclude(Search s, Tally bin, const Draw& draw) {
   s.tie_weight = bin.weight / bin.count;
   s.ties = (s.phase == TOP_K ? s.target : s.target / s.tie_weight) + 1;
   i64 kept = s.before + s.ties * s.tie_weight;
-  if (s.phase == TOP_P) return {RANKED_DRAW, 0, HIGHEST_KEY, point_on(kept, draw.uniform), 0, 0, 0};
-  if (s.phase == TOP_K && draw.top_p < 1) return {TOP_P, 0, HIGHEST_KEY, top_p_target(kept, draw.top_p), 0, 0, 0};
+  if (s.phase == TOP_P) return {RANKED_DRAW, 0, HIGHEST_KEY, -1, 0, 0, 0, kept};
+  if (s.phase == TOP_K && draw.top_p < 1) return {TOP_P, 0, HIGHEST_KEY, top_p_target(kept, draw.top_p), 0, 0, 0, 0};
   s.phase = s.phase == TOP_K ? AMONG_KEPT : AMONG_TIES;
   return s;
 }
@@ -63,8 +70,7 @@ DEVICE void choose_bin(Search s, const Draw& draw, i64* bins, Search& next) {
   }
   Tally before = sum_before(sum, total);
   bool by_count = s.phase == TOP_K;
-  if (s.target < 0)
-    s.target = by_count ? lesser((i64)draw.top_k, total.count) - 1 : top_p_target(total.weight, draw.top_p);
+  if (s.target < 0) s.target = first_target(s, total, draw);
 
   i64 left = s.target - (by_count ? before.count : before.weight), weight = before.weight;
   int index = -1;
@@ -93,9 +99,10 @@ KERNEL __launch_bounds__(THREADS) narrow_search(const ChoiceLaunch a) {
   Search search = current_search(a, row, draw);
   if (search.phase >= AMONG_KEPT) return;
 
-  float logits[RUN], peak = a.call.logits[row * a.call.width + best];
+  Scale scale = scale_of(a.call.logits[row * a.call.width + best], draw, search);
+  float logits[RUN];
   load_logits(logits, a.call, row, chunk * CHUNK + threadIdx.x, THREADS);
   i64* bins = (i64*)a.bins + row * 2 * BINS;
-  fill_bins(a.call, logits, search, peak, draw.scale, bins);
+  fill_bins(a.call, logits, search, scale, bins);
   if (arrives_last(a.arrivals + row, a.chunks)) choose_bin(search, draw, bins, stored_search(a, row));
 }

@@ -1,0 +1,19 @@
+"""The launches that edit and rate rows of logits."""
+
+from octavo.core.arithmetic import ceil_div
+from octavo.core.cuda.launch import Kernel, Launch
+from octavo.transformer.args import EditArgs, RatingArgs
+
+CHUNK = 2048  # the logits that a block edits
+
+_EDIT = Kernel("transformer", "edit_logits", EditArgs, 256, defines=(("CHUNK", CHUNK),))
+_RATE = Kernel("transformer", "rate_tokens", RatingArgs, 512, 128)
+LOGITS_KERNELS = [_EDIT, _RATE]
+
+
+def edit(args: EditArgs) -> list[Launch]:
+    return _EDIT.over(args.rows * ceil_div(args.width, CHUNK), args, per_block=1)
+
+
+def rate(args: RatingArgs) -> list[Launch]:
+    return _RATE.over(args.rows, args, per_block=1)
