@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from octavo.attention.kept import KeptPages
 from octavo.core.arithmetic import ceil_div
 from octavo.core.dispatch import Call, host_integers
 from octavo.core.indices import IntegersLike, device_integers
@@ -16,7 +17,8 @@ CopyPage: TypeAlias = Callable[[int, int, int], None]  # (source page, target pa
 class PagePool:
     """Pages that we hand out. They are counted, so rows share a prefix and copy a page only to write it.
 
-    The table and the rows' lengths are the truth, and agree at every moment. The counts follow from them.
+    The table, the rows' lengths and the keys of the kept pages are the truth, and agree at every moment. The
+    counts follow from them.
     A change lies between `begin` and `end`; if it was cut short, as by Ctrl-C, the next `begin` counts anew.
     """
 
@@ -28,6 +30,7 @@ class PagePool:
         self._promised = [0] * rows
         self.table = np.zeros((rows, max(min(self._row_pages, n_pages), 1)), np.int32)
         self.version = 0  # changes with the table
+        self.kept = KeptPages()
         self._held = [0] * rows
         self._users = [0] * n_pages
         self._free = list(range(n_pages))[::-1]
@@ -35,6 +38,12 @@ class PagePool:
 
     @property
     def free(self) -> int:
+        """Pages that no row holds."""
+        return len(self._free) + len(self.kept.spare)
+
+    @property
+    def blank(self) -> int:
+        """Those of them that are not kept either."""
         return len(self._free)
 
     def pages_for(self, tokens: int) -> int:
@@ -52,8 +61,18 @@ class PagePool:
         """Take back a row's promise."""
         self._promised[row] = 0
 
-    def grow(self, n_pages: int) -> None:
-        """Take in new pages, which the storage already has. The counts wait for the next `begin`."""
+    def gather_spare(self, copy_page: CopyPage) -> None:
+        """Move the kept pages to the front of a pool whose rows are empty. The counts wait for `begin`."""
+        spare = self.kept.spare
+        sources = [page for page in spare if page >= len(spare)]
+        moves = dict(zip(sources, (page for page in self._free if page < len(spare)), strict=True))
+        self._changing = True
+        for source, target in moves.items():
+            copy_page(source, target, self.page_size)
+        self.kept.move(moves)
+
+    def resize(self, n_pages: int) -> None:
+        """Have as many pages as the storage now has. The counts wait for the next `begin`."""
         self._changing = True
         missing = min(self._row_pages, n_pages) - self.table.shape[1]
         self.table = np.pad(self.table, ((0, 0), (0, max(missing, 0))))
@@ -67,6 +86,8 @@ class PagePool:
             users = np.bincount(in_use, minlength=self.n_pages)
             self._held = held.tolist()
             self._users = users.tolist()
+            self.kept.recount(self._users)
+            users[list(self.kept.spare)] = 1
             self._free = np.flatnonzero(users == 0)[::-1].tolist()
             self.version += 1
         self._changing = True
@@ -86,11 +107,13 @@ class PagePool:
             if length > held[row] * size:
                 fresh += [row] * (ceil_div(length, size) - held[row])
         shared = self._pages_to_copy(rows, lengths, counts)
-        if len(shared) + len(fresh) > len(self._free):
+        if len(shared) + len(fresh) > self.free:
             raise ValueError(
                 f"{op}: the page pool is exhausted: this needs {len(shared) + len(fresh)} more pages "
                 f"and {self.free} of {self.n_pages} are free"
             )
+        while len(self._free) < len(shared) + len(fresh):
+            self._free.append(self.kept.drop_oldest())
         for row, index, slots in shared:
             source = self.table.item(row, index)
             copy_page(source, self._free[-1], slots)  # before the table names the copy
@@ -104,7 +127,7 @@ class PagePool:
         self, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray
     ) -> list[tuple[int, int, int]]:
         """(row, index in its table, slots in use) for each shared page that a row is about to write."""
-        if sum(self._held) + len(self._free) == self.n_pages:  # no page has two users
+        if sum(self._held) + self.free == self.n_pages:  # no page has two users
             return []
         shared = []
         leaving: dict[int, int] = {}  # for a page, how many of its users are about to copy it
@@ -126,11 +149,34 @@ class PagePool:
     def shrink(self, row: int, length: int) -> None:
         """Let go of the row's pages beyond its first `length` tokens."""
         keep = ceil_div(length, self.page_size)
+        kept = self.kept
         for page in self.table[row, keep : self._held[row]][::-1].tolist():
             self._users[page] -= 1
-            if not self._users[page]:
+            if self._users[page]:
+                continue
+            if page in kept.key_of:
+                kept.spare[page] = None  # a text's last page first, so that its start outlasts its end
+            else:
                 self._free.append(page)
         self._held[row] = keep
+        while len(kept.spare) > kept.most_spare:
+            self._free.append(kept.drop_oldest())
+
+    def keep(self, row: int, keys: list[bytes], start: int) -> None:
+        """Keep a row's full pages from number `start` on. It must never again write to them."""
+        for key, page in zip(keys[start:], self.table[row, start : len(keys)].tolist(), strict=True):
+            if self.kept.by_key.get(key) != page and (replaced := self.kept.add(key, page)) is not None:
+                self._free.append(replaced)
+
+    def start_with(self, row: int, keys: list[bytes]) -> None:
+        """Make an empty row hold kept pages."""
+        pages = [self.kept.by_key[key] for key in keys]
+        self.table[row, : len(pages)] = pages
+        self._held[row] = len(pages)
+        self.version += 1
+        for page in pages:
+            self._users[page] += 1
+            self.kept.spare.pop(page, None)
 
     def share(self, source: int, target: int) -> None:
         """Make row `target`, which must be empty, hold the pages of row `source`."""

@@ -231,16 +231,23 @@ class CacheRows:
             self.device.run(steps)
             self.commit(chosen, past + counts)
 
-    def grow_pool(self, n_pages: int) -> None:
-        """Move the rows into a pool of `n_pages`, a layer at a time. Every address changes."""
+    def resize_pool(self, n_pages: int) -> None:
+        """Move into a pool of `n_pages`, a layer at a time. Every address changes.
+
+        It may be smaller only if the rows are empty and the kept pages fit.
+        """
         pool = self.pages
         assert isinstance(pool, PagePool)
-        kept = 0 if self.free_pages() == pool.n_pages else pool.n_pages
+        self.free_pages()
+        kept = 0 if pool.blank == pool.n_pages else min(pool.n_pages, n_pages)
+        if n_pages < pool.n_pages:
+            pool.gather_spare(self.copy_page)
         with self.device.current():
             for index, layer in enumerate(self.layers):
                 self.layers[index] = layer.resized(self.device, n_pages, kept)
-            pool.grow(n_pages)
+            pool.resize(n_pages)
             self._table = self.device.upload(pool.table)
+        self.free_pages()  # which counts them
 
     # Reading, cutting and copying.
 

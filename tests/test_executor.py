@@ -148,7 +148,7 @@ def test_requests_share_passes_and_prompts_are_chunked(model, passes):
     with ov.Executor(model, chunk=10).prepare() as executor:
         with held(executor):
             passes.clear()
-            futures = [executor.submit(ids, 3, **FULL) for ids in (some_ids(4), some_ids(23))]
+            futures = [executor.submit(some_ids(size), 3, speculate=False, **FULL) for size in (4, 23)]
         wait(futures, PATIENCE)
     assert passes == [[4, 6], [1, 10], [1, 7], [1], [1]]
 
@@ -279,7 +279,7 @@ def test_eight_threads_submit_500_mixed_requests(model):
             assert 0 < sum(pool.map(client, [jobs[i::8] for i in range(8)])) <= 125
         assert executor.free_pages == 40
         engine_of(model).network.planner.forget(
-            executor._queue.scheduler.cache
+            executor._queue.scheduler.cache.cache
         )  # a bounded few, whose sizes vary with the batching
         gc.collect()
         return tracemalloc.get_traced_memory()[0]

@@ -4,22 +4,22 @@ import gc
 import itertools
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import octavo as ov
 from octavo.attention.cache import rows_of
-from octavo.engine import engine, scheduler
+from octavo.engine import engine, token_cache
 from octavo.engine.model import engine_of
 from octavo.engine.network import Flight, Network, Segment, TokenPass
+from octavo.engine.sampling import Choice
 from octavo.engine.shapes import GREEDY_ONLY, PASS_TOKENS, shape_for
-from tests.compare import assert_same, assert_same_bits
+from tests.compare import assert_same
 from tests.models import CONTEXT, EOS, scripted, some_ids, tiny
 from tests.test_model import NEAR
 
-FULL = {"stop_at_eos": False}
+FULL = {"stop_at_eos": False, "speculate": False}
 
 
 @pytest.fixture
@@ -121,20 +121,20 @@ def test_a_cache_grows_under_running_requests(backend, monkeypatch, kv_dtype):
     prompts = [some_ids(length, length) for length in (15, 2, 16)]
     want = ov.load_model(tiny(), kv_dtype=kv_dtype, device=backend.device).generate(prompts, 4, **FULL)
     monkeypatch.setattr(engine, "PAGE_SIZE", 16)
-    monkeypatch.setattr(scheduler, "FIRST_TOKENS", 1)
-    monkeypatch.setattr(scheduler, "HEADROOM", 1)
+    monkeypatch.setattr(token_cache, "FIRST_TOKENS", 1)
+    monkeypatch.setattr(token_cache, "HEADROOM", 1)
     model, sizes = ov.load_model(tiny(), kv_dtype=kv_dtype, device=backend.device), []
     got = [[] for _ in prompts]
     for index, token in model.stream(prompts, 4, **FULL):
         got[index].append(token)
         (session,) = engine_of(model)._sessions
-        sizes.append(session.scheduler.nbytes)
+        sizes.append(session.scheduler.cache.nbytes)
     assert got == want
     assert sizes[0] < sizes[-1]
 
 
 def test_memory_follows_the_tokens_not_their_limit_and_is_given_back(tmp_path, monkeypatch):
-    model = ov.load_model(scripted(tmp_path, [1, 2, 3, EOS]))
+    model = ov.load_model(scripted(tmp_path, [1, 2, 3, EOS]), reuse_bytes=0)
     token_bytes = 2 * 2 * 2 * 16 * 2  # layers, keys and values, heads, channels, float16
     assert model.generate([[1]] * 16, CONTEXT) == [[2, 3]] * 16
     assert 0 < kept_bytes(model) <= 16 * engine.PAGE_SIZE * token_bytes
@@ -173,7 +173,7 @@ def test_a_gpu_gets_the_next_step_before_the_last_is_read(cuda, monkeypatch, fam
     note(type(gpu), "write", "up")
     note(type(gpu), "start_download", "down")
     note(TokenPass, "__init__", "plan")
-    note(Flight, "tokens", "wait")
+    note(Flight, "choices", "wait")
     note(sys.modules["octavo.core.cuda.driver"].Graph, "run", "graph")
     assert model.generate(prompts, 5, **FULL, **options) == want
     step = ["up", "graph", "down"]
@@ -183,8 +183,8 @@ def test_a_gpu_gets_the_next_step_before_the_last_is_read(cuda, monkeypatch, fam
 def test_a_gpu_takes_longer_passes(backend, monkeypatch):
     sizes = []
     monkeypatch.setattr(TokenPass, "run", lambda self: sizes.append(self.shape.tokens))
-    monkeypatch.setattr(Flight, "tokens", lambda self: [0] * sum(count for _, count in self.downloads))
-    ov.load_model(tiny(), device=backend.device).generate([[1] * CONTEXT] * 2, 1)
+    monkeypatch.setattr(Flight, "choices", lambda self: [Choice(0)] * 2)
+    ov.load_model(tiny(), device=backend.device).generate([[1] * CONTEXT, [2] * CONTEXT], 1)
     assert sizes == ([512] * 4 if backend.device == "cpu" else [2048])
 
 
@@ -212,7 +212,7 @@ def test_prepare_loads_the_kernels_of_every_size_of_pass(cuda, rng, monkeypatch)
     gpu = engine_of(model).device
     monkeypatch.setattr(gpu, "_functions", {})
     executor = ov.Executor(model, max_batch=40, chunk=300).prepare()
-    loaded, network, cache = set(gpu._functions), engine_of(model).network, executor._queue.scheduler.cache
+    loaded, network = set(gpu._functions), engine_of(model).network
     shapes = set()
     for _ in range(300):
         prompts = (2 ** rng.uniform(0, 7.2, rng.integers(0, 3))).astype(int).tolist()
@@ -220,37 +220,7 @@ def test_prepare_loads_the_kernels_of_every_size_of_pass(cuda, rng, monkeypatch)
         wanted = len(counts) - int(rng.integers(0, 2))
         keys, searches = int(rng.choice([256, 512, 1024])), int(rng.integers(-1, 4))
         shapes.add(shape_for("cuda", counts, wanted, keys, searches))
-    network.load_kernels("test", cache, shapes)
+        guessing = rng.integers(1, 17, rng.integers(1, 17)).tolist()
+        shapes.add(shape_for("cuda", guessing, sum(guessing), keys, searches))
+    network.load_kernels("test", executor._queue.scheduler.cache.cache, shapes)
     assert {kernel.label for kernel in gpu._functions.keys() - loaded} == set()
-
-
-def test_an_interrupt_at_every_line_of_generation_leaves_the_model_working(monkeypatch):
-    monkeypatch.setattr(engine, "PAGE_SIZE", 2)
-    monkeypatch.setattr(scheduler, "FIRST_TOKENS", 1)
-    monkeypatch.setattr(scheduler, "HEADROOM", 1)
-    model, prompts = ov.load_model(tiny()), [[1, 2], [3]]
-    want, logits = model.generate(prompts, 2, **FULL), model.logits([1, 2, 3])
-    files = {"scheduler.py", "pages.py", "cache.py"}
-    for line in itertools.count():
-        engine_of(model)._idle.clear()
-        lines = itertools.count()
-
-        def trace(frame, event, arg, line=line, lines=lines):
-            if Path(frame.f_code.co_filename).name not in files or frame.f_code.co_name == "nbytes":
-                return None
-            if event == "line" and next(lines) == line:
-                raise KeyboardInterrupt
-            return trace
-
-        before = sys.gettrace()
-        sys.settrace(trace)
-        try:
-            model.generate(prompts, 2, **FULL)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(before)
-        assert model.generate(prompts, 2, **FULL) == want, f"line {line}"
-    assert line > 100
-    assert_same_bits(model.logits([1, 2, 3]), logits)

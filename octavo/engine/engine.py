@@ -17,13 +17,15 @@ from octavo.core.device import Device
 from octavo.core.forking import repair_after_fork
 from octavo.engine.network import Network
 from octavo.engine.request import Event, Options, Order, Prompts, Request, make_order
-from octavo.engine.scheduler import Limits, Scheduler
+from octavo.engine.scheduler import Scheduler
 from octavo.engine.shapes import PASS_TOKENS, telling_shapes
+from octavo.engine.token_cache import KEEPING_GROWTH, Limits, TokenCache
 
 DEFAULT_CAPACITY = 4096
 MAX_ROWS = 64  # of one `generate` call at a time
 PAGE_SIZE = 64  # of that call's cache
 KEPT_BYTES = 128 << 20  # of such caches, kept for later calls with their plans; or half the weights, if more
+REUSE_BYTES = {"cpu": 1 << 30, "cuda": 0}  # by default. On a GPU, reuse can change how a call rounds
 
 
 @dataclass
@@ -53,17 +55,25 @@ class _Session:
 class Engine:
     """The one owner of a model's weights. They lie on `device`, or wait in host memory for a call."""
 
-    def __init__(self, network: Network, device: Device, vocabulary: Vocabulary, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        network: Network,
+        device: Device,
+        vocabulary: Vocabulary,
+        recipe: Recipe,
+        reuse_bytes: int | None = None,
+    ) -> None:
         self.network = network  # wherever it is now; `placed` gives one to compute with
         self.device = device
         self.vocabulary = vocabulary
         self.recipe = recipe
+        self.reuse_bytes = REUSE_BYTES[device.kind] if reuse_bytes is None else reuse_bytes
         self.architecture = network.architecture
         self.links = network.links
         self.nbytes = sum(weight.nbytes for weight in network.weights.values())
         self.lock = threading.RLock()  # held while the weights move, or the lease changes its state
         self._lease = Lease()
-        self._idle: list[Scheduler] = []
+        self._idle: list[TokenCache] = []  # the least recently used first
         self._sessions: weakref.WeakSet[_Session] = weakref.WeakSet()
         self._process = os.getpid()
         repair_after_fork(self)
@@ -106,6 +116,10 @@ class Engine:
             raise ValueError(f"{op}: the draft's vocabulary is not the model's: their tokens differ")
         if draft.links is not None and self.links is None:
             raise ValueError(f"{op}: a model on one rank needs a draft on one rank")
+        if draft.device.kind != self.device.kind:
+            raise ValueError(
+                f"{op}: the draft is on {draft.device.name}, and the model on {self.device.name}"
+            )
         draft.placed(op)
 
     def placed(self, op: str) -> Network:
@@ -157,6 +171,31 @@ class Engine:
         """The events of requests. Passes run as they are asked for; dropping them cancels the rest."""
         yield from self._events(op, self._open(op, requests))
 
+    def lend_cache(self, op: str) -> TokenCache | None:
+        """A cache for a call, or for this model's work as a draft. None while the model is detached."""
+        with self.lock:
+            if self._lease.state == "detached":
+                return None
+            network = self.placed(op)
+            return self._idle.pop() if self._idle else TokenCache(op, network, self.limits, self.reuse_bytes)
+
+    def take_back(self, cache: TokenCache) -> None:
+        """Keep a cache and its plans for later calls, as far as the bounds on memory allow."""
+        plain = max(KEPT_BYTES, self.nbytes // 2)
+        if cache.nbytes > max(plain, min(KEEPING_GROWTH * cache.spare_bytes, self.reuse_bytes)):
+            if not cache.spare_bytes:
+                return
+            cache.trim()
+        with self.lock:
+            if cache.network is not self.network or self._lease.state == "detached":
+                return
+            idle = [*self._idle, cache]
+            while sum(one.spare_bytes for one in idle) > self.reuse_bytes or sum(
+                one.nbytes for one in idle
+            ) > max(plain, self.reuse_bytes):
+                del idle[0]
+            self._idle = idle
+
     def after_fork(self) -> None:
         self.lock = threading.RLock()
         for session in list(self._sessions):
@@ -167,10 +206,10 @@ class Engine:
 
     def _open(self, op: str, requests: list[Request]) -> _Session:
         with self.lock:
-            network = self.placed(op)
-            scheduler = self._idle.pop() if self._idle else Scheduler(op, network, self.limits)
-            scheduler.op = op
-            session = _Session(scheduler, requests)
+            self.placed(op)
+            cache = self.lend_cache(op)
+            assert cache is not None
+            session = _Session(Scheduler(op, cache), requests)
             self._sessions.add(session)
             return session
 
@@ -185,17 +224,8 @@ class Engine:
                     return
                 yield from events
         finally:
-            self._keep(session.end())
-
-    def _keep(self, scheduler: Scheduler | None) -> None:
-        """A scheduler's plans hold its cache's addresses, so the two are kept or given back together."""
-        if scheduler is None or scheduler.busy:
-            return
-        with self.lock:
-            kept = scheduler.nbytes + sum(other.nbytes for other in self._idle)
-            usable = scheduler.network is self.network and self._lease.state != "detached"
-            if usable and kept <= max(KEPT_BYTES, self.nbytes // 2):
-                self._idle.append(scheduler)
+            if (scheduler := session.end()) is not None and not scheduler.busy:
+                self.take_back(scheduler.cache)
 
 
 @lru_cache(maxsize=4)

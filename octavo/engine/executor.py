@@ -27,7 +27,8 @@ from octavo.engine.request import (
     Prompts,
     Request,
 )
-from octavo.engine.scheduler import Limits, Scheduler
+from octavo.engine.scheduler import Scheduler
+from octavo.engine.token_cache import Limits, TokenCache
 from octavo.quant.weight import QuantizedWeight
 from octavo.transformer.args import SEARCHES
 
@@ -104,7 +105,9 @@ class Executor:
                 capacity = min(engine.architecture.context, DEFAULT_CAPACITY)
                 engine.load_kernels(op, engine.limits._replace(capacity=capacity), SEARCHES)
             limits = Limits(1, 1, self._limits.page_size, 1, 1, grows=False) if compile_only else self._limits
-            scheduler = Scheduler("Executor", engine.placed(op), limits)
+            scheduler = Scheduler(
+                "Executor", TokenCache("Executor", engine.placed(op), limits, engine.reuse_bytes)
+            )
             warm_up = Request(op, engine.architecture, engine.vocabulary, [0], Options(1))
             for _ in scheduler.run([warm_up]):
                 pass

@@ -66,17 +66,23 @@ def load_model(
     tensor_parallel: int = 1,
     pipeline_parallel: int = 1,
     progress: bool = True,
+    reuse_bytes: int | None = None,
 ) -> Model:
     """Load a Llama, Mistral, Qwen2, Qwen3 or GPT-2 safetensors checkpoint, quantizing tensor by tensor.
 
     "auto" means as saved, or else 8 bits in groups of 64; `bits=None` keeps the floats. With `bits=4`, the
     kinds of matrix in `keep_int8` (the embedding and the head, by default) stay int8. Under `mpiexec`, the
     two parallel degrees must multiply to the number of ranks, and each rank reads only its own share.
+
+    Up to `reuse_bytes` of keys and values outlive their requests, for later prompts that start alike. The
+    default is 1 GiB on the CPU and 0, which keeps none, on a GPU.
     """
     op = "load_model"
     rank, ranks = join_ranks(op, tensor_parallel, pipeline_parallel)
     checks.one_of(op, "precision", precision, PRECISIONS)
     cache_dtype = dtype_named(op, "kv_dtype", kv_dtype, CACHE_DTYPES)
+    if reuse_bytes is not None:
+        reuse_bytes = checks.integer(op, "reuse_bytes", reuse_bytes, 0, 2**62)
 
     def open_files() -> _Opened:
         home = device_named(op, device)
@@ -96,6 +102,7 @@ def load_model(
             "mesh": partition.mesh.shape,
             "precision": precision,
             "kv_dtype": str(cache_dtype),
+            "reuse_bytes": reuse_bytes,
             "eos": sorted(vocabulary.stops),
         }
         return {
@@ -124,7 +131,7 @@ def load_model(
     weights = read_weights() if ranks == 1 else world().agree(op, read_weights)
     links = None if ranks == 1 else Links(partition, checkpoint.tensors)
     network = Network(partition, weights, home, precision, cache_dtype, links)
-    return Model(Engine(network, home, vocabulary, recipe))
+    return Model(Engine(network, home, vocabulary, recipe, reuse_bytes))
 
 
 def build_model(

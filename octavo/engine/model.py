@@ -259,6 +259,7 @@ class Model:
             "precision": engine.network.precision,
             "kv_dtype": engine.network.kv_dtype,
             "nbytes": engine.nbytes,
+            "reuse_bytes": engine.reuse_bytes,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -271,7 +272,11 @@ class Model:
         )
         vocabulary = Vocabulary(folder, state["files"])
         self._engine = Engine(
-            network, device_named(op, state["device"]), vocabulary, Recipe(**state["recipe"])
+            network,
+            device_named(op, state["device"]),
+            vocabulary,
+            Recipe(**state["recipe"]),
+            state["reuse_bytes"],
         )
         self._engine.nbytes = state["nbytes"]
 

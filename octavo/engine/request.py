@@ -158,7 +158,6 @@ class Request:
         self._released: list[int] = []  # the answer in ids
         self._rated: list[Choice] = []
         self._stopped = False
-        self.unfed = self.prompt
         self.tokens: list[int] = []
         self.done = self.limit == 0
         self.cancelled = False  # any thread may ask for that, through `Scheduler.cancel`
@@ -178,7 +177,6 @@ class Request:
         token = None if self._stopped else choice.token
         if token is not None:
             self.tokens.append(token)
-            self.unfed = [token]
             if choice.logprob is not None:
                 self._rated.append(choice)
         last = self._stopped or len(self.tokens) == self.limit

@@ -7,27 +7,18 @@ views.
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import CancelledError
+from itertools import islice
 from typing import NamedTuple
 
-from octavo.core.arithmetic import ceil_div
-from octavo.engine.network import NO_TOKEN, Flight, Network, Segment
+from octavo.engine.network import NO_TOKEN, Flight, Segment
 from octavo.engine.request import Event, Request
+from octavo.engine.sampling import Choice
 from octavo.engine.shapes import PASS_TOKENS, decode_shapes
-from octavo.transformer.cache import CacheAccess
+from octavo.engine.speculation import Speculator
+from octavo.engine.token_cache import TokenCache
 from octavo.transformer.passes import keys_bound
 
-FIRST_TOKENS = 1024  # that a growing cache starts with room for
 PLANNED_ROWS = 64  # at most, of the decode steps that are planned ahead
-HEADROOM = 128  # tokens of each answer that a cache makes room for ahead of time, when it grows
-
-
-class Limits(NamedTuple):
-    rows: int  # requests that run at once
-    capacity: int  # tokens of one request
-    page_size: int
-    n_pages: int
-    chunk: int  # prompt tokens in a pass
-    grows: bool  # whether the pages are allocated as tokens come, rather than at once
 
 
 class _Running(NamedTuple):
@@ -35,27 +26,22 @@ class _Running(NamedTuple):
 
     flight: Flight
     choosing: dict[int, Request]
+    guesses: dict[int, list[int]]  # that it checks
     stream: int  # the key of the one that it is on
 
 
 class Scheduler:
-    """A request starts once the pool can promise it pages for its full length, so none is stalled or evicted.
+    """Requests start in order, each once the cache can promise it pages for its full length.
 
     One thread steps it at a time. Any thread may `add` and `cancel`, and ask what is `waiting`.
     """
 
-    def __init__(self, op: str, network: Network, limits: Limits) -> None:
+    def __init__(self, op: str, cache: TokenCache) -> None:
         self.op = op
-        self.network = network
-        self.limits = limits
-        first = (
-            min(ceil_div(FIRST_TOKENS, limits.page_size), limits.n_pages) if limits.grows else limits.n_pages
-        )
-        self.cache = network.new_cache(op, limits.rows, limits.capacity, limits.page_size, first)
-        self._access = CacheAccess(self.cache)
-        assert self._access.pool is not None
-        self._pool = self._access.pool
-        self._pool.most_pages = limits.n_pages
+        self.cache = cache
+        self.network = cache.network
+        self.limits = cache.limits
+        self._speculator = Speculator(cache.network)
         self._waiting: deque[Request] = deque()
         self._active: dict[int, Request] = {}  # by row, oldest first
         self._ahead: _Running | None = None  # a decode step that was queued before the last one was read
@@ -75,12 +61,7 @@ class Scheduler:
     @property
     def free_pages(self) -> int:
         """Pages that no request holds. Unlike the cache's own count, any thread may read this."""
-        return self._pool.free
-
-    @property
-    def nbytes(self) -> int:
-        """Of the cache."""
-        return self._access.nbytes
+        return self.cache.pool.free
 
     def check_fits(self, op: str, request: Request) -> None:
         most = min(self.limits.capacity, self.limits.n_pages * self.limits.page_size)
@@ -95,8 +76,8 @@ class Scheduler:
         home = self.network.home
         rows = min(self.limits.rows, PLANNED_ROWS)
         with home.current():
-            for shape in decode_shapes(home.kind, rows, keys_bound(self.cache, 1)):
-                self.network.plan(self.op, self._access, shape)
+            for shape in decode_shapes(home.kind, rows, keys_bound(self.cache.cache, 1)):
+                self.network.plan(self.op, self.cache.access, shape)
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -109,7 +90,7 @@ class Scheduler:
         self._sweep_due = True
 
     def step(self) -> list[Event]:
-        """One pass: a token for each decoding row, and up to a chunk of prompts, oldest first.
+        """One pass: a token or more for each decoding row, and up to a chunk of prompts, oldest first.
 
         If it raises, `abandon` must follow. A request's pages are free by the time of its last event.
         """
@@ -123,12 +104,10 @@ class Scheduler:
                 return self._take_events()
             running = self._start()
         self._ahead = self._follow(running)
-        for (row, request), choice in zip(running.choosing.items(), running.flight.choices(), strict=True):
-            if not request.done:  # it may have ended after this pass was queued
-                piece = request.accept(choice)
-                self._events.append(Event(request, piece, request.done))
-                if request.done:
-                    self._retire(row)
+        chosen = iter(running.flight.choices())
+        for row, request in running.choosing.items():
+            guesses = running.guesses.get(row, [])
+            self._accept(row, request, guesses, list(islice(chosen, len(guesses) + 1)))
         return self._take_events()
 
     def abandon(self, error: BaseException, waiting_too: bool = False) -> list[Event]:
@@ -140,9 +119,9 @@ class Scheduler:
         if waiting_too:
             self._waiting.clear()
         self._active.clear()
-        self.cache.reset()
-        for row in range(self.limits.rows):
-            self._pool.release(row)
+        self._ahead = None
+        self._speculator = Speculator(self.network)
+        self.cache.close_all()
         return self._take_events() + [Event(request, None, True) for request in ended]
 
     def run(self, requests: list[Request]) -> Generator[list[Event], None, None]:
@@ -152,7 +131,10 @@ class Scheduler:
                 self.add(request)
             while self.busy:
                 yield self.step()
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, GeneratorExit):  # between steps, so the drafts' caches are fit to go back
+                for request in self._active.values():
+                    self._speculator.forget(request)
             self.abandon(CancelledError(), waiting_too=True)
             raise
 
@@ -176,44 +158,67 @@ class Scheduler:
                 request.fail(CancelledError())
             self._events.append(Event(request, None, True))
 
+    def _accept(self, row: int, request: Request, guesses: list[int], choices: list[Choice]) -> None:
+        """Give a request a pass's tokens, up to the first that differs from its guess."""
+        if request.done:  # it ended after this pass was queued
+            return
+        for choice, guess in zip(choices, [*guesses, None], strict=True):
+            piece = request.accept(choice)
+            self._events.append(Event(request, piece, request.done))
+            if request.done or choice.token != guess:
+                break
+        if guesses and not request.done:
+            self.cache.cut(row, len(request.prompt) + len(request.tokens) - 1)
+        self.cache.keep(row, request.prompt, request.tokens)
+        if request.done:
+            self._retire(row)
+
     def _retire(self, row: int) -> None:
-        self._access.empty_row(row)
-        self._pool.release(row)
+        self._speculator.forget(self._active[row])
+        self.cache.close(row)
         del self._active[row]
 
     def _has_room(self) -> bool:
         """Whether the first waiting request can start."""
-        if not self._waiting or len(self._active) == self.limits.rows:
-            return False
-        return self._pool.can_reserve(self._waiting[0].length)
+        return bool(self._waiting) and self.cache.can_open(self._waiting[0].length)
 
     def _admit(self) -> None:
         while self._has_room():
-            row = next(row for row in range(self.limits.rows) if row not in self._active)
-            self._active[row] = self._waiting[0]
-            self._pool.reserve(row, self._waiting.popleft().length)
+            request = self._waiting[0]
+            self._active[self.cache.open(len(request.prompt), request.length)] = request
+            self._waiting.popleft()
 
     def _start(self) -> _Running:
-        decoding = sum(bool(request.tokens) for request in self._active.values())
+        active = {row: request for row, request in self._active.items() if not request.done}
+        decoding = sum(bool(request.tokens) for request in active.values())
+        guesses = self._speculator.guesses(self.op, active) if decoding == len(active) else {}
         most = PASS_TOKENS[self.network.home.kind] * self.network.stages
         budget = min(self.limits.chunk, max(most - decoding, 1))
         segments = []
-        choosing = {}
-        for row, request in self._active.items():
-            count = 1 if request.tokens else min(len(request.unfed), budget)
-            if count and not request.done:
-                last = count == len(request.unfed)
-                segments.append(Segment(row, request.unfed[:count], int(last)))
-                request.unfed = request.unfed[count:]
-                budget -= 0 if request.tokens else count
-                if last:
-                    choosing[row] = request
+        for row, request in active.items():
+            if request.tokens:
+                ids = [request.tokens[-1], *guesses.get(row, ())]
+                segments.append(Segment(row, ids, len(ids)))
+            elif budget:
+                segments.append(self._prompt_segment(row, request, budget))
+                budget -= len(segments[-1].ids)
         if not segments:
-            return _Running(Flight([], None), {}, 0)
-        self._make_room(sum(self._pool.pages_for(len(segment.ids)) for segment in segments))
-        turns = [request.turn() for request in choosing.values()]
-        flight = self.network.start(self.op, self.cache, segments, turns)
-        return _Running(flight, choosing, self.network.home.stream_key())
+            return _Running(Flight([], None), {}, {}, 0)
+        choosing = {row: active[row] for row, _, wanted in segments if wanted}
+        turns = [
+            active[row].turn(guesses.get(row, [])[:i]) for row, _, wanted in segments for i in range(wanted)
+        ]
+        self.cache.make_room(segments)
+        flight = self.network.start(self.op, self.cache.cache, segments, turns)
+        return _Running(flight, choosing, guesses, self.network.home.stream_key())
+
+    def _prompt_segment(self, row: int, request: Request, most: int) -> Segment:
+        """The next `most` tokens of a prompt. Kept pages are sought as late as this, when there are most."""
+        if not self.cache.length(row):
+            request.cached_tokens = self.cache.reuse(row, request.prompt)
+        self.cache.keep(row, request.prompt, [])
+        start = self.cache.length(row)
+        return Segment(row, request.prompt[start : start + most], int(start + most >= len(request.prompt)))
 
     def _follow(self, running: _Running) -> _Running | None:
         """Queue the next decode step before this one's tokens are read, so that a GPU never waits for us.
@@ -224,25 +229,14 @@ class Scheduler:
         home = self.network.home
         if home.kind == "cpu" or running.flight.last is None or running.stream != home.stream_key():
             return None
-        if running.choosing != self._active or self._has_room():
+        if running.guesses or running.choosing != self._active or self._has_room():
             return None
         if any(len(request.tokens) + 1 == request.limit for request in requests):
             return None
-        self._make_room(len(requests))
+        if self._speculator.might_guess(running.choosing):
+            return None
+        rows = list(running.choosing)
+        self.cache.make_room([Segment(row, (NO_TOKEN,), 1) for row in rows])
         turns = [request.turn([NO_TOKEN]) for request in requests]
-        flight = self.network.follow(self.op, self.cache, running.flight, list(running.choosing), turns)
+        flight = self.network.follow(self.op, self.cache.cache, running.flight, rows, turns)
         return None if flight is None else running._replace(flight=flight)
-
-    def _make_room(self, pages: int) -> None:
-        """Grow the cache if the next pass, which takes `pages` at most, might not fit."""
-        pool = self._pool
-        if pool.n_pages == pool.most_pages or pool.free >= pages:
-            return
-
-        def held(ahead: int) -> int:
-            requests = self._active.values()
-            return sum(pool.pages_for(min(len(r.prompt) + len(r.tokens) + ahead, r.length)) for r in requests)
-
-        if held(1) > pool.n_pages:
-            self.network.planner.forget(self.cache)
-            self._access.grow(min(max(held(HEADROOM), 2 * pool.n_pages), pool.most_pages))

@@ -10,6 +10,8 @@ from octavo.transformer.args import SEARCHES
 # The most tokens of a pass, which bounds its buffers. A GPU needs more to fill its multiprocessors.
 PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 PASS_LOGITS = 512  # the most rows of logits that a pass makes
+MOST_GUESSES = 15  # of one request in one pass
+GUESSING_ROWS = 16  # a busier pass has no guesses
 LOGITS = -2  # in place of a number of searches: the pass gives logits
 GREEDY_ONLY = -1  # and here, each row's maximum
 
@@ -90,6 +92,10 @@ def telling_shapes(
         for prompt in _doublings(most_tokens - rows + 1):
             counts = [prompt] + [1] * (rows - 1)
             shapes |= {shape_for(kind, counts, rows, keys, GREEDY_ONLY) for keys in ends}
+    for rows in {1, min(2, most_rows), min(GUESSING_ROWS, most_rows)}:
+        for count in _doublings(min(MOST_GUESSES + 1, capacity)):
+            for counts in ([count] + [1] * (rows - 1), [count] * rows):
+                shapes |= {shape_for(kind, counts, sum(counts), keys, GREEDY_ONLY) for keys in ends}
     return shapes
 
 

@@ -125,9 +125,31 @@ class CacheAccess:
     def commit(self, rows: np.ndarray, lengths: np.ndarray) -> None:
         self._rows.commit(rows, lengths)
 
-    def empty_row(self, row: int) -> None:
-        self._rows.shrink(row, 0)
+    def length(self, row: int) -> int:
+        return self._rows.lengths.item(row)
 
-    def grow(self, n_pages: int) -> None:
+    def shrink(self, row: int, length: int) -> None:
+        self._rows.shrink(row, length)
+
+    def resize(self, n_pages: int) -> None:
         """Move a paged cache into `n_pages` pages, a layer at a time. Its plans must be dropped first."""
-        self._rows.grow_pool(n_pages)
+        self._rows.resize_pool(n_pages)
+
+    def keep_pages(self, row: int, keys: list[bytes], start: int) -> None:
+        """Keep a row's full pages under their keys, from number `start` on."""
+        pool = self._changing_pool()
+        pool.keep(row, keys, start)
+        pool.end()
+
+    def start_row(self, row: int, keys: list[bytes]) -> None:
+        """Make an empty row hold the pages that are kept under these keys."""
+        pool = self._changing_pool()
+        pool.start_with(row, keys)
+        self._rows.lengths[row] = len(keys) * pool.page_size
+        pool.end()
+
+    def _changing_pool(self) -> PagePool:
+        pool = self.pool
+        assert pool is not None
+        pool.begin(self._rows.lengths)
+        return pool
