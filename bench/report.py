@@ -21,6 +21,11 @@ TABLES = {
         "the read bandwidth over the size of Octavo's int8 weights.",
     ),
     "prefill": ("Whole models: prefill", "Prompt tokens/s."),
+    "sampling": (
+        "Whole models: sampling",
+        "Tokens/s of SmolLM2-135M without speculation, beside plain greedy decoding. The rows with `top_p` "
+        "are at a temperature of 0.8.",
+    ),
     "accuracy": (
         "Whole models: accuracy",
         "Mean KL from transformers in float32, over 512 tokens of `tests/data/reference.txt`. Lower is "

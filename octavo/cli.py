@@ -56,6 +56,19 @@ def _add_running(add: Callable[..., Any]) -> None:
     add("--threads", type=int, metavar="N", help="of each rank (default: its share of the cores)")
 
 
+def _add_answering(add: Callable[..., Any], max_new_tokens: int) -> None:
+    add("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
+    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="(default: %(default)s)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest that add up to P")
+    add("--min-p", type=float, default=0.0, metavar="P", help="drop those under P times the likeliest")
+    add("--seed", type=int, help="makes sampling repeatable")
+    add("--repetition-penalty", type=float, default=1.0, metavar="R", help="above 1, tokens repeat less")
+    add("--stop", action="append", metavar="TEXT", help="end the answer before TEXT; may be repeated")
+    _add_running(add)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="octavo", description="Run language models on quantized weights.", allow_abbrev=False
@@ -71,14 +84,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("generate", commands.generate)
     add("prompt", metavar="PROMPT")
-    add("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
-    add("--max-new-tokens", type=int, default=256, metavar="N", help="(default: %(default)s)")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-    add("--temperature", type=float, default=0.0, metavar="T", help="(default: 0, which is greedy)")
-    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="sample among the likeliest that add up to P")
-    add("--seed", type=int, help="makes sampling repeatable")
-    _add_running(add)
+    _add_answering(add, max_new_tokens=256)
+
+    add = command("chat", commands.chat)
+    add("--system", metavar="TEXT", help="a system prompt")
+    _add_answering(add, max_new_tokens=1024)
 
     add = command("quantize", commands.quantize)
     add("model", metavar="MODEL", help=MODEL_HELP)

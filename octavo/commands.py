@@ -3,6 +3,8 @@
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from octavo.checkpoints.saving import quantize_checkpoint
 from octavo.core import checks
 from octavo.core.cpu.count import MAX_THREADS, set_num_threads
 from octavo.engine import evaluate as evaluation
+from octavo.engine.answers import checked_stops
 from octavo.engine.choosing import searches_of
 from octavo.engine.loading import load_model, with_progress
 from octavo.engine.model import Model, engine_of
@@ -20,12 +23,15 @@ from octavo.engine.plan import make_plan
 from octavo.engine.ranks import join_ranks
 from octavo.engine.request import Options
 from octavo.engine.sampling import Sampler
+from octavo.engine.steering import checked_penalty
 from octavo.info import show_config
 from octavo.parallel.group import world
 from octavo.parallel.job import joined
 
 LAYOUT_FLAGS = ("bits", "group_size", "kv_dtype", "device", "tensor_parallel", "pipeline_parallel")
+ANSWER_FLAGS = ("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "stop")
 WORST_SHOWN = 5
+FORGET = "/clear"
 
 
 def _say(text: str, end: str = "\n", *, aside: bool = False) -> None:
@@ -58,20 +64,28 @@ def _load(args: Namespace) -> Model:
     return load_model(args.model, precision=args.precision, **_layout(args))
 
 
+def _answering(op: str, args: Namespace) -> dict[str, Any]:
+    """The options of an answer. They are checked now, so that they fail before a long download."""
+    checks.integer(op, "max_new_tokens", args.max_new_tokens, 1)
+    Sampler(op, args.temperature, args.top_k, args.top_p, args.seed, args.min_p)
+    checked_penalty(op, args.repetition_penalty)
+    checked_stops(op, args.stop)
+    if args.temperature == 0 and (args.top_k, args.top_p, args.min_p, args.seed) != (None, 1, 0, None):
+        flags = "--top-k, --top-p, --min-p and --seed"
+        _say(f"octavo: {flags} need a --temperature above 0; this is greedy", aside=True)
+    return {name: getattr(args, name) for name in ANSWER_FLAGS}
+
+
 def generate(args: Namespace) -> None:
     """Stream a model's answer to a prompt."""
     op = "generate"
     _, ranks = join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
-    checks.integer(op, "max_new_tokens", args.max_new_tokens, 1)  # these fail before a long download
-    Sampler(op, args.temperature, args.top_k, args.top_p, args.seed)
+    options = Options(args.max_new_tokens, **_answering(op, args))
     engine = engine_of(_load(args))
     chat = not args.raw and engine.vocabulary.chat_template is not None
-    options = Options(args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.seed, chat)
-    (request,) = engine.order(op, args.prompt, options).requests
+    (request,) = engine.order(op, args.prompt, options._replace(chat=chat)).requests
     if not args.raw and not chat:
         _say("octavo: this model has no chat template, so it continues the prompt as with --raw", aside=True)
-    if args.temperature == 0 and (args.top_k is not None or args.top_p < 1 or args.seed is not None):
-        _say("octavo: --top-k, --top-p and --seed need a --temperature above 0; this is greedy", aside=True)
     limits = engine.limits._replace(rows=1, capacity=request.length, chunk=len(request.prompt))
     engine.load_kernels(op, limits, searches_of([request.turn()]))  # keeps compiling out of the rates
 
@@ -87,7 +101,7 @@ def generate(args: Namespace) -> None:
     finally:
         if shown:
             _say("")
-    request.result()  # raises what went wrong
+    cut = request.completion().finish_reason == "length"  # or this raises what went wrong
 
     own = engine.network.streamed_bytes
     streamed = own if ranks == 1 else sum(world().exchange(own))
@@ -95,11 +109,91 @@ def generate(args: Namespace) -> None:
     report = (
         f"prompt: {len(request.prompt)} tokens, {len(request.prompt) / (moments[0] - start):.1f} tokens/s"
     )
-    report += f"; answer: {count} tokens" + (" (cut by --max-new-tokens)" if count == request.limit else "")
+    report += f"; answer: {count} tokens" + (" (cut by --max-new-tokens)" if cut else "")
     if len(moments) > 1:  # the first token comes with the prompt's pass
         rate = (len(moments) - 1) / (moments[-1] - moments[0])
         report += f", {rate:.1f} tokens/s, {rate * streamed / 1e9:.1f} GB/s"
     _say(report, aside=True)
+
+
+def chat(args: Namespace) -> None:
+    """Talk with a model: each line of input is a message."""
+    op = "chat"
+    rank, ranks = join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
+    options = _answering(op, args)
+    model = _load(args)
+    if engine_of(model).vocabulary.chat_template is None:
+        raise ValueError(f"{op}: {args.model} has no chat template; use `octavo generate`")
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    history: list[dict[str, str]] = []
+    lines = _typed_lines()
+    while True:
+        line = next(lines, None) if rank == 0 else None
+        if ranks > 1:
+            line = world().exchange(line)[0]
+        if line is None:
+            return
+        if line.strip() == FORGET:
+            history = []
+            continue
+        asked = [*history, {"role": "user", "content": line}]
+        kept, room = _fitted(model, system, asked, args.max_new_tokens)
+        if room < 1:
+            _say(f"octavo: that does not fit the context of {model.context_length} tokens", aside=True)
+            continue
+        if len(kept) < len(asked):
+            _say("octavo: the context is full, so the oldest turns are forgotten", aside=True)
+        limit = min(room, args.max_new_tokens)
+        answer = _answer(op, model, [*system, *kept], Options(limit, **options), interruptible=ranks == 1)
+        history = [*kept, {"role": "assistant", "content": answer}]
+
+
+def _typed_lines() -> Iterator[str]:
+    """Those that are not blank. A terminal gets a prompt, and keys to edit with."""
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import_module("readline")
+        _say(f"{FORGET} starts afresh, Ctrl-C ends an answer, and Ctrl-D the chat.", aside=True)
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " if interactive else "")).strip():
+                yield line
+    if interactive:
+        _say("")
+
+
+def _fitted(
+    model: Model, system: list[dict[str, str]], turns: list[dict[str, str]], wanted: int
+) -> tuple[list[dict[str, str]], int]:
+    """The latest turns that leave room for an answer, or else only the last; and that room, in tokens."""
+    while True:
+        room = model.context_length - len(model.encode([*system, *turns]))
+        if room >= min(wanted, model.context_length // 4) or len(turns) == 1:
+            return turns, room
+        turns = turns[2:]
+
+
+def _answer(
+    op: str, model: Model, messages: list[dict[str, str]], options: Options, interruptible: bool
+) -> str:
+    """Print an answer as it comes, and return what was printed."""
+    engine = engine_of(model)
+    order = engine.order(op, messages, options)
+    pieces = []
+    try:
+        for piece in order.pieces(engine.events(op, order.requests)):
+            pieces.append(str(piece))
+            _say(pieces[-1], end="")
+    except KeyboardInterrupt:
+        if not (interruptible and sys.stdin.isatty()):
+            raise
+        return "".join(pieces)
+    finally:
+        _say("")
+    if order.requests[0].completion().finish_reason == "length":
+        _say(f"octavo: the answer was cut at {options.max_new_tokens} tokens", aside=True)
+    return "".join(pieces)
 
 
 def quantize(args: Namespace) -> None:

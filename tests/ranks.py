@@ -24,16 +24,17 @@ from tests.models import mean_kl, some_ids
 EXACT = {"precision": "exact", "kv_dtype": "float32"}
 
 
-def mpiexec(*arguments, timeout=300):
+def mpiexec(*arguments, timeout=300, typed=None):
     launcher = shutil.which(
         "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     )
     assert launcher, "mpiexec is neither beside Python nor on PATH; install the `mpi` extra"
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    stdin = subprocess.DEVNULL if typed is None else subprocess.PIPE
+    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [launcher, *map(str, arguments)]
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], encoding="utf-8", **pipes) as process:
         try:
-            out, err = process.communicate(timeout=timeout)
+            out, err = process.communicate(typed, timeout)
         except BaseException:
             process.terminate()  # which, unlike a kill, mpiexec passes on to the ranks
             raise
@@ -285,6 +286,33 @@ def use_nccl(folder):
     assert not gpu.download(array).any()  # the stream is free again
     with pytest.raises(RuntimeError, match="rank 1 exited"):
         world().sum_in_place(gpu, array)
+
+
+def steer_together(folder, tensor, pipeline):
+    alone = ov.load_model(folder, **EXACT)
+    model = ov.load_model(folder, tensor_parallel=tensor, pipeline_parallel=pipeline, **EXACT)
+    prompts = [[{"role": "user", "content": "<|end|>"}], "text", [1, 2]]
+    options = {"temperature": 0.7, "min_p": 0.1, "seed": 2, "repetition_penalty": 1.5, "logit_bias": {7: 2.0}}
+    options |= {"stop": "e", "logits_processor": lambda ids, logits: logits * ids.shape[1] ** 0.1}
+    want = alone.complete(prompts, 6, logprobs=2, **options)
+    with ov.Executor(model, capacity=64).prepare() as executor:
+        for runner in (model, executor):
+            for got, one in zip(runner.complete(prompts, 6, logprobs=2, **options), want, strict=True):
+                assert (got.text, got.ids, got.finish_reason) == (one.text, one.ids, one.finish_reason)
+                assert_within(np.array(got.logprobs), np.array(one.logprobs), 1e-4)
+    assert "".join(model.stream(prompts[0], 6, **options)) == want[0].text
+    pairs = [("one", " two"), ([5], some_ids(9))]
+    assert_within(np.concatenate(model.score(pairs)), np.concatenate(alone.score(pairs)), 1e-4)
+
+    with pytest.raises(RuntimeError, match="must do the same on every rank"):
+        model.generate([1], 3, logits_processor=lambda ids, logits: -logits if job().rank else logits)
+    with pytest.raises(ZeroDivisionError if job().rank else RuntimeError):
+        model.generate([1], 3, logits_processor=lambda ids, logits: logits + 1 / (job().rank - 1))
+    with pytest.raises(ValueError, match="disagree about the options"):
+        model.generate([1], 3, logit_bias={job().rank: 1.0})
+    with pytest.raises(ValueError, match="disagree about the pairs"):
+        model.score([([1], [job().rank])])
+    assert model.generate([1], 3) == alone.generate([1], 3)
 
 
 def fail_on_rank_1(folder, tensor, pipeline, how):

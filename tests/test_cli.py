@@ -1,5 +1,6 @@
 """The `octavo` command."""
 
+import io
 import json
 import os
 import re
@@ -16,7 +17,9 @@ from tokenizers import Tokenizer, processors
 import octavo as ov
 from octavo.attention.cache import rows_of
 from octavo.cli import main
+from octavo.engine.engine import Engine
 from octavo.engine.plan import make_plan
+from octavo.engine.request import Request
 from tests.models import (
     EOS,
     UNEVEN,
@@ -91,6 +94,86 @@ def test_generate_prints_the_text_then_the_rates(octavo, threads, flags, loading
     assert (done.status, ov.get_num_threads()) == (0, 3)
     assert done.out == ov.load_model(tiny(), **loading).generate("Hi", 40, **options) + "\n"
     assert re.search(r"answer: \d+ tokens.*, [\d.]+ tokens/s, [\d.]+ GB/s\n$", done.err)
+
+
+def test_generate_takes_stop_strings_and_steering(octavo, tmp_path):
+    flags = "--raw --max-new-tokens 30 --temperature 0.5 --seed 1 --min-p 0.2 --repetition-penalty 3"
+    options = {"temperature": 0.5, "seed": 1, "min_p": 0.2, "repetition_penalty": 3.0}
+    done = octavo("generate", "Hi", "--model", tiny(), *flags.split())
+    assert done.out == ov.load_model(tiny()).generate("Hi", 30, **options) + "\n"
+    folder = scripted(tmp_path, ov.load_model(tiny()).encode(">abcd"))
+    done = octavo(
+        "generate", ">", "--model", folder, *["--raw", "--max-new-tokens", "4", "--stop", "cd", "--stop", "x"]
+    )
+    assert done.out == "ab\n"
+    assert "cut by" not in done.err
+
+
+@pytest.fixture
+def chat(octavo, monkeypatch):
+    """Runs `octavo chat` on typed lines. `asked` gets the messages of each request."""
+
+    def run(lines, *flags, keyboard=False):
+        asked, order = [], Engine.order
+        monkeypatch.setattr(Engine, "order", lambda *args: asked.append(args[2]) or order(*args))
+        monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
+        sys.stdin.isatty = lambda: keyboard
+        done = octavo("chat", *flags)
+        monkeypatch.setattr(Engine, "order", order)
+        done.asked = [[message["content"] for message in messages] for messages in asked]
+        return done
+
+    return run
+
+
+def test_chat_keeps_the_history_until_it_is_cleared(chat):
+    done = chat(
+        ["Hi", " ", "More", "/clear", "Hi"], "--model", tiny(), "--system", "S", "--max-new-tokens", 6
+    )
+    model, messages = ov.load_model(tiny()), [{"role": "system", "content": "S"}]
+    for line in ("Hi", "More"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": model.generate(messages, 6)})
+    first, second = messages[2]["content"], messages[4]["content"]
+    assert (done.status, done.out) == (0, f"{first}\n{second}\n{first}\n")
+    assert done.asked == [["S", "Hi"], ["S", "Hi", first, "More"], ["S", "Hi"]]
+
+
+def test_chat_forgets_old_turns_and_skips_a_message_that_cannot_fit(chat, tmp_path):
+    folder = scripted(tmp_path, [*ov.load_model(tiny()).encode("<|start|>ok"), EOS])
+    a, b, c = "a" * 300, "b" * 300, "c" * 300
+    done = chat([a, b, "x" * 2000, c], "--model", folder, "--system", "S")
+    assert (done.status, done.out) == (0, "ok\n" * 3)
+    assert done.asked == [["S", a], ["S", a, "ok", b], ["S", b, "ok", c]]
+    assert re.fullmatch(
+        r".*does not fit the context of 1024 tokens\n.*oldest turns are forgotten\n", done.err
+    )
+
+
+@pytest.mark.parametrize("keyboard", [True, False])
+def test_ctrl_c_ends_only_the_answer_of_a_chat_at_a_keyboard(chat, tmp_path, monkeypatch, keyboard):
+    folder = scripted(tmp_path, [*ov.load_model(tiny()).encode("<|start|>ok"), EOS])
+    accept, calls = Request.accept, iter(range(100))
+
+    def interrupted(request, choice):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return accept(request, choice)
+
+    monkeypatch.setattr(Request, "accept", interrupted)
+    done = chat(["a", "b"], "--model", folder, keyboard=keyboard)
+    want = (0, "o\nok\n", [["a"], ["a", "o", "b"]]) if keyboard else (130, "o\n", [["a"]])
+    assert (done.status, done.out, done.asked) == want
+
+
+def test_chat_refuses_bad_flags_and_a_model_without_a_template(chat, tmp_path):
+    for flag, cause in [("--min-p=2", "min_p"), ("--repetition-penalty=0", "penalty"), ("--stop=", "empty")]:
+        done = chat([], "--model", tmp_path / "absent", flag)
+        assert done.status == 1
+        assert cause in done.err
+    folder = altered(tiny(), tmp_path)
+    edit_json(folder / "tokenizer_config.json", without=["chat_template"])
+    assert "no chat template" in chat(["Hi"], "--model", folder).err
 
 
 def test_generate_falls_back_to_raw_with_a_note(octavo, tmp_path):

@@ -79,6 +79,20 @@ def test_ranks_sample_alike_and_hold_what_the_plan_says(uneven):
     succeed(4, ranks.serve_together, uneven, 2, 2)
 
 
+@pytest.mark.parametrize("degrees", DEGREES[2], ids=str)
+def test_ranks_steer_complete_and_score_alike(degrees):
+    succeed(2, ranks.steer_together, tiny(), *degrees)
+
+
+def test_ranks_chat_from_the_input_of_rank_0():
+    flags = ("--model", tiny(), "--max-new-tokens", 5, "--precision", "exact", "--kv-dtype", "float32")
+    command = (sys.executable, "-m", "octavo", "chat", *flags)
+    alone = mpiexec("-n", 1, *command, typed="Hi\nAgain\n")
+    together = mpiexec("-n", 2, *command, "--pipeline-parallel", 2, typed="Hi\nAgain\n")
+    assert (together.returncode, together.stdout) == (0, alone.stdout)
+    assert together.stderr.count("cut at 5 tokens") == 2
+
+
 def test_pipeline_stages_overlap(uneven):
     succeed(2, ranks.overlap_stages, uneven)
 

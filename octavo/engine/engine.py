@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
@@ -167,7 +167,7 @@ class Engine:
             for _ in events:
                 pass
 
-    def events(self, op: str, requests: list[Request]) -> Iterator[Event]:
+    def events(self, op: str, requests: list[Request]) -> Generator[Event, None, None]:
         """The events of requests. Passes run as they are asked for; dropping them cancels the rest."""
         yield from self._events(op, self._open(op, requests))
 

@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, Self, Unpack, overload
 
@@ -264,7 +264,9 @@ class Executor:
         return ((name, on_host(network.home, weight)) for name, weight in network.weights.items())
 
 
-def _queued(op: str, requests: RequestQueue, order: Order, every_event: bool = False) -> Iterator[Event]:
+def _queued(
+    op: str, requests: RequestQueue, order: Order, every_event: bool = False
+) -> Generator[Event, None, None]:
     """Queue an order, and yield its events as the worker sends them, or only each request's last."""
     requests.check_not_worker(op)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()

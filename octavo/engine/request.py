@@ -1,7 +1,8 @@
 """One prompt on its way through generation, and the events that tell of its progress."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
@@ -246,15 +247,16 @@ class Order(NamedTuple):
         completions = [request.completion() for request in self.requests]
         return completions if self.several else completions[0]
 
-    def pieces(self, events: Iterable[Event]) -> Iterator[Piece | tuple[int, Piece]]:
-        """The stream that callers see. A request's error is raised as soon as it comes."""
+    def pieces(self, events: Generator[Event, None, None]) -> Iterator[Piece | tuple[int, Piece]]:
+        """The stream that callers see. A request's error is raised as soon as it comes, and ends the rest."""
         indices = {request: index for index, request in enumerate(self.requests)}
-        for request, piece, done in events:
-            parts: Sequence[Piece] = [piece] if isinstance(piece, str) else piece or ()
-            for part in parts:
-                yield (indices[request], part) if self.several else part
-            if done and request.error is not None:
-                raise request.error
+        with closing(events):
+            for request, piece, done in events:
+                parts: Sequence[Piece] = [piece] if isinstance(piece, str) else piece or ()
+                for part in parts:
+                    yield (indices[request], part) if self.several else part
+                if done and request.error is not None:
+                    raise request.error
 
 
 def make_order(
