@@ -7,6 +7,7 @@ from numba import float32, float64, int32, int64
 
 from octavo.core.cpu.jit import Const, Kernel, function, inline
 from octavo.core.cpu.pointers import Pointer, cast, local
+from octavo.core.cpu.pool import SCRATCH_BYTES
 from octavo.core.cpu.simd import (
     PANEL,
     Tile,
@@ -31,6 +32,9 @@ DIGIT_BITS = 11
 BINS = 1 << DIGIT_BITS
 LOWEST_KEY, HIGHEST_KEY = -(2**31), 2**31 - 1
 HIGHEST_WEIGHT = 2**63 - 1
+SHORTLIST = 16384  # tokens, at most; it follows the two histograms in a thread's scratch
+SHORTLIST_DEPTHS = (7.0, 11.0, 16.0)  # how far below the peak it may reach, in nats; each is tried in turn
+assert 4 * BINS * 8 + SHORTLIST * 8 <= SCRATCH_BYTES
 
 
 class Row(NamedTuple):
@@ -184,30 +188,70 @@ def _point(uniform: float, weight: int) -> int:
     return min(int(uniform * weight), weight - 1)
 
 
+@inline
+def _changed(row: Row, logits: Pointer, width: int, floor: float) -> Row:
+    return Row(logits, width, row.peak, row.scale, row.peak_weight, float32(floor))
+
+
+@inline
+def _share(top_p: float, weight: int) -> int:
+    return min(max(math.ceil(top_p * weight), 1), weight)
+
+
 @function
-def _draw(row: Row, top_k: int, top_p: float, uniform: float, histograms: Pointer) -> int:
-    if top_k >= row.width and top_p >= 1:
-        everything = Edge(LOWEST_KEY + 0, LOWEST_KEY + 0, 0, 0, _weight_of(row))
-        return _walk(row, everything, _point(uniform, everything.weight), False)
+def _collect(row: Row, least: float, logits: Pointer, tokens: Pointer) -> int:
+    """List the tokens whose logits are at least `least`, in order. Gives their count, or 0 if too many."""
+    count = 0
+    for start in range(0, row.width, PANEL):
+        if reduce_max(_panel(row, start)) < least:
+            continue
+        if count + PANEL > SHORTLIST:
+            return 0
+        for token in range(start, min(start + PANEL, row.width)):
+            logits[count] = row.logits[token]
+            tokens[count] = token
+            count += row.logits[token] >= least
+    return count
+
+
+@function
+def _draw_ranked(row: Row, top_k: int, top_p: float, needed: int, uniform: float, histograms: Pointer) -> int:
+    """`needed` is the weight that top-p must reach, or 0 if there is a top-k, which then decides that."""
     most = HIGHEST_WEIGHT + 0
     if top_p < 1 and row.floor > 0:  # top-p weighs the tokens that min-p then drops
         most = _weight_of(row)
-        row = Row(row.logits, row.width, row.peak, row.scale, row.peak_weight, float32(0))
+        row = _changed(row, row.logits, row.width, 0.0)
     _histogram(row, LOWEST_KEY, HIGHEST_KEY, 32 - DIGIT_BITS, histograms, histograms + BINS)
-    count = 0
-    weight = 0
-    for i in range(BINS):
-        count += histograms[i]
-        weight += histograms[BINS + i]
-    if top_k < row.width:
+    if not needed:
+        count = 0
+        for i in range(BINS):
+            count += histograms[i]
         edge = _search(row, min(top_k, count) - 1, True, histograms)
         if top_p >= 1:
             return _walk(row, edge, _point(uniform, edge.weight), False)
-        weight = edge.weight
-    needed = min(max(math.ceil(top_p * weight), 1), weight)
+        needed = _share(top_p, edge.weight)
     weight = min(_search(row, needed - 1, False, histograms).weight, most)
     edge = _search(row, _point(uniform, weight), False, histograms)
     return _walk(row, edge, (edge.ties - 1) * edge.tie_weight, True)
+
+
+@function
+def _draw(row: Row, top_k: int, top_p: float, uniform: float, histograms: Pointer) -> int:
+    """Histograms are scalar work, so they are made of only the likeliest tokens, if those are enough."""
+    if top_k >= row.width and top_p >= 1:
+        everything = Edge(LOWEST_KEY + 0, LOWEST_KEY + 0, 0, 0, _weight_of(row))
+        return _walk(row, everything, _point(uniform, everything.weight), False)
+    needed = 0 if top_k < row.width else _share(top_p, _weight_of(_changed(row, row.logits, row.width, 0.0)))
+    logits = cast(histograms + 4 * BINS, float32)
+    tokens = cast(logits + SHORTLIST, int32)
+    for depth in SHORTLIST_DEPTHS:
+        count = _collect(row, row.peak - depth / row.scale, logits, tokens)
+        if not count:
+            break
+        if _weight_of(_changed(row, logits, count, 0.0)) >= needed if needed else count >= top_k:
+            shortlist = _changed(row, logits, count, row.floor)
+            return tokens[_draw_ranked(shortlist, top_k, top_p, needed, uniform, histograms)]
+    return _draw_ranked(row, top_k, top_p, needed, uniform, histograms)
 
 
 @Kernel
