@@ -97,7 +97,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}.partial")
     try:
         yield partial
-        for written in partial.iterdir() if partial.is_dir() else [partial]:
+        for written in filter(Path.is_file, partial.rglob("*")) if partial.is_dir() else [partial]:
             with open(written, "rb+") as file:
                 os.fsync(file.fileno())
         if path.exists():

@@ -39,7 +39,8 @@ def rating_steps(device: Device, logits: Array, tokens: Array, top: int, out: Ar
 
     They fill `out`, (rows, rating_words(top)) int32, for `read_ratings`.
     """
-    return kernels_for(device).rate(RatingArgs(logits, tokens, out, *logits.shape, top))
+    rows, width = logits.shape
+    return kernels_for(device).rate(RatingArgs(logits, tokens, out, rows, width, top))
 
 
 def read_ratings(words: np.ndarray) -> Ratings:
