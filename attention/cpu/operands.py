@@ -46,7 +46,7 @@ BUFFER_FLOATS = _LISTS + BLOCK * MAX_HEAD_DIM + META_WORDS * TILE + 2 * TILE * M
 @inline
 def carve_buffers(s: Store, few_rows: bool, memory: Pointer, width: int) -> Buffers:
     meta, pieces = memory + (_LISTS + BLOCK * MAX_HEAD_DIM), cast(memory, int64) + 4 * BLOCKS
-    keys, blocked, size = meta + META_WORDS * TILE, _keys_are_blocked(s), item_size(s.v.dtype)
+    keys, blocked, size = meta + META_WORDS * TILE, keys_are_blocked(s), item_size(s.v.dtype)
     columns, at, column = -(-s.head_dim // PANEL) * PANEL, 0, 0
     for piece in range(columns // 2):
         pieces[piece], column = at + column * size, column + 2 * PANEL
@@ -74,7 +74,7 @@ def heads_interleave(s: Store) -> bool:
 
 
 @inline
-def _keys_are_blocked(s: Store) -> bool:
+def keys_are_blocked(s: Store) -> bool:
     size = item_size(s.k.dtype)
     return s.padded != 0 and s.k.token_stride == size and s.k.dim_stride == BLOCK * size
 
@@ -89,9 +89,11 @@ def _are_rows(s: Store, pool: Pool) -> bool:
 
 
 @function
-def _list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
+def list_blocks(
+    s: Store, row: int, head: int, base: int, lo: int, hi: int, keys: Pointer, ahead: int
+) -> None:
     """Each block's address at its own index, and after the last those that will be read next."""
-    keys, values = b.blocks, b.blocks + 2 * BLOCKS
+    values = keys + 2 * BLOCKS
     first, stop = max(lo - base, 0) // BLOCK, min(-(-(hi - base) // BLOCK), BLOCKS)
     for block in range(first, stop):
         page, slot = locate(s, row, base + block * BLOCK)
@@ -102,7 +104,7 @@ def _list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: 
         token = max(token, lo)
     else:
         head, token = (head, base + TILE) if base + TILE < hi else (head + 1, lo)
-    for i in range(b.ahead):
+    for i in range(ahead):
         page, slot = locate(s, row, min(token + i * BLOCK, hi - 1) & -BLOCK)
         values[stop + i] = address_of(slot_at(s.k, page, head, slot))
         keys[stop + i] = values[first + i]
@@ -124,7 +126,7 @@ def transpose_keys(at: Pointer, step: int, count: int, dim: int, block: Pointer,
 
 
 @inline
-def _prefetch_token(s: Store, pool: Pool, row: int, head: int, token: int) -> None:
+def prefetch_token(s: Store, pool: Pool, row: int, head: int, token: int) -> None:
     page, slot = locate(s, row, token)
     for line in range(0, s.head_dim * item_size(pool.dtype), 64):
         prefetch(slot_at(pool, page, head, slot) + line)
@@ -136,12 +138,12 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
     padded = -(-dim // PANEL) * PANEL
     for start in range(lo & -BLOCK, hi, BLOCK):
         target = b.keys + start * padded
-        if _keys_are_blocked(s):
+        if keys_are_blocked(s):
             page, slot = locate(s, row, base + start)
             read_floats(slot_at(s.k, page, head, slot), s.k.dtype, s.k.token_stride, dim * BLOCK, target)
             continue
         for i in range(BLOCK):
-            _prefetch_token(s, s.k, row, head, base + min(start + i + AHEAD, hi - 1))
+            prefetch_token(s, s.k, row, head, base + min(start + i + AHEAD, hi - 1))
             if lo <= start + i < hi:
                 page, slot = locate(s, row, base + start + i)
                 read_floats(
@@ -155,7 +157,7 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
 @function
 def _stage_values(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     for key in range(lo, hi):
-        _prefetch_token(s, s.v, row, head, base + min(key + AHEAD, hi - 1))
+        prefetch_token(s, s.v, row, head, base + min(key + AHEAD, hi - 1))
         page, slot = locate(s, row, base + key)
         read_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.head_dim, b.spare)
         for d in range(0, s.head_dim, PANEL):
@@ -163,12 +165,13 @@ def _stage_values(s: Store, row: int, head: int, base: int, lo: int, hi: int, b:
 
 
 @function
-def _stage_meta(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
+def stage_meta(s: Store, row: int, head: int, base: int, lo: int, hi: int, meta: Pointer) -> None:
+    """Copy the words of the tile's keys lo..hi-1 to `meta`, which is (META_WORDS, TILE)."""
     while lo < hi:
         page, slot = locate(s, row, base + lo)
         count = min(hi - lo, s.page_size - slot)
         for word in range(META_WORDS):
-            source, target = meta_at(s, page, head, slot) + word * s.page_size, b.meta + (word * TILE + lo)
+            source, target = meta_at(s, page, head, slot) + word * s.page_size, meta + (word * TILE + lo)
             for i in range(count):
                 target[i] = source[i]
         lo += count
@@ -179,10 +182,10 @@ def reach_tile(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Bu
     """Make ready those of the keys lo..hi-1 that are in the tile from `base`."""
     start, stop = max(lo - base, 0), min(hi - base, TILE)
     if b.keys_in_place or b.values_in_place:
-        _list_blocks(s, row, head, base, lo, hi, b)
+        list_blocks(s, row, head, base, lo, hi, b.blocks, b.ahead)
     if not b.keys_in_place:
         _stage_keys(s, row, head, base, start, stop, b)
     if not b.values_in_place:
         _stage_values(s, row, head, base, start, stop, b)
     if dtype == I8:
-        _stage_meta(s, row, head, base, start, stop, b)
+        stage_meta(s, row, head, base, start, stop, b.meta)

@@ -77,22 +77,29 @@ def adjust(scores: Pointer, lo: int, hi: int, o: Scoring, query: Query, base: in
             store(scores + i, where(term == 0.0, -math.inf, s) if o.mask.dtype == BOOL else s + term)
 
 
+@inline
+def largest_logit(scores: Pointer, lo: int, hi: int) -> float:
+    """The largest of the logits lo..hi-1. The other lanes of their panels become -inf."""
+    start = lo & -PANEL
+    last = (hi - 1) & -PANEL
+    store(scores + start, where(arange(PANEL) < lo - start, -math.inf, load(scores + start, PANEL)))
+    store(scores + last, where(arange(PANEL) >= hi - last, -math.inf, load(scores + last, PANEL)))
+    peaks = full(PANEL, -math.inf, float32)
+    for i in range(start, hi, PANEL):
+        peaks = maximum(peaks, load(scores + i, PANEL))
+    return reduce_max(peaks)
+
+
 @function
 def exponentiate(scores: Pointer, lo: int, hi: int, part: Pointer) -> None:
     """Replace logits lo..hi-1 with exp(logit - largest), and note the largest and the sum in `part`.
 
     A key's lane follows from its position and hidden lanes add exact zeros, so the sum has one order.
     """
-    start, last = lo & -PANEL, (hi - 1) & -PANEL
-    store(scores + start, where(arange(PANEL) < lo - start, -math.inf, load(scores + start, PANEL)))
-    store(scores + last, where(arange(PANEL) >= hi - last, -math.inf, load(scores + last, PANEL)))
-    peaks = full(PANEL, -math.inf, float32)
-    for i in range(start, hi, PANEL):
-        peaks = maximum(peaks, load(scores + i, PANEL))
-    largest = reduce_max(peaks)
+    largest = largest_logit(scores, lo, hi)
     shift = largest if largest > -math.inf else float32(0)
     sums = zeros(1, PANEL, float32)
-    for i in range(start, hi, PANEL):
+    for i in range(lo & -PANEL, hi, PANEL):
         terms = exp(load(scores + i, PANEL) - shift)
         store(scores + i, terms)
         sums = sums + terms

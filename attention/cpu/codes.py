@@ -1,0 +1,149 @@
+"""Reaching a tile of an int8 cache's codes, for integer products.
+
+The products take pairs of int16: two channels of a key, or one channel of two neighbouring values. A few rows
+pair the codes up in registers as they read them in place. Many rows, or a layout that cannot be read so, go
+through a copy of the tile in scratch that is paired up already.
+"""
+
+from typing import NamedTuple
+
+from numba import float32, int8, int16, int32, int64, uint8
+
+from octavo.attention.args import BLOCK, K_SCALE, MAX_HEAD_DIM, META_WORDS, OUTLIERS, V_SCALE, Store
+from octavo.attention.cpu.access import locate, meta_at, slot_at
+from octavo.attention.cpu.operands import (
+    BLOCKS,
+    TILE,
+    keys_are_blocked,
+    list_blocks,
+    prefetch_token,
+    stage_meta,
+    transpose_keys,
+)
+from octavo.core.arithmetic import ceil_div
+from octavo.core.cpu.jit import Const, function, inline
+from octavo.core.cpu.pairs import WORDS, pair_up
+from octavo.core.cpu.pointers import Pointer, address_of, cast
+from octavo.core.cpu.simd import PANEL, Tile, astype, load, store, view
+from octavo.core.dtypes import F32
+
+AHEAD_BYTES = 4096  # that reading in place prefetches, in whole blocks
+CHANNELS = META_WORDS  # one more row of `Codes.meta`: the channels of a key's two outliers, as a pair
+QUERY_UNIT = 2.0**-15  # taken out of the keys' scales, so that a query's code counts as less than 1
+
+
+class Codes(NamedTuple):
+    """How a task reaches its tiles, and the thread's scratch for one."""
+
+    in_place: bool
+    dim: int
+    value_step: int  # bytes between values in the cache
+    word_step: int  # floats between the words of a token in the cache
+    key_pairs: int  # of channels, padded, in `keys`
+    ahead: int  # blocks
+    blocks: Pointer  # addresses of the tile's key blocks, and from 2 * BLOCKS on, of its value blocks
+    words: Pointer  # addresses of the blocks' scales and outliers
+    meta: Pointer  # (META_WORDS + 1, key)
+    keys: Pointer  # (block, pair of channels, 16 keys)
+    values: Pointer  # (dim / 16, pair of keys, 16 channels)
+    spare: Pointer  # BLOCK * MAX_HEAD_DIM floats
+
+
+_LISTS = 16 * BLOCKS  # in floats
+_META = (META_WORDS + 1) * TILE
+CODES_FLOATS = _LISTS + _META + BLOCK * MAX_HEAD_DIM + TILE * MAX_HEAD_DIM
+
+
+@inline
+def carve_codes(s: Store, few_rows: bool, memory: Pointer) -> Codes:
+    spare = memory + (_LISTS + _META)
+    keys = cast(spare + BLOCK * MAX_HEAD_DIM, int32)
+    key_pairs = ceil_div(s.head_dim, WORDS) * PANEL
+    return Codes(
+        in_place=few_rows and keys_are_blocked(s) and s.head_dim % 4 == 0,
+        dim=s.head_dim,
+        value_step=s.v.token_stride,
+        word_step=s.page_size,
+        key_pairs=key_pairs,
+        ahead=min(ceil_div(AHEAD_BYTES, BLOCK * s.head_dim), BLOCKS),
+        blocks=cast(memory, int64),
+        words=cast(memory, int64) + 4 * BLOCKS,
+        meta=memory + _LISTS,
+        keys=keys,
+        values=keys + TILE * key_pairs,
+        spare=spare,
+    )
+
+
+@inline
+def load_codes(at: Pointer, cols: Const) -> Tile:
+    return astype(load(cast(at, int8), cols), int16)
+
+
+@function
+def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: Codes) -> None:
+    for start in range(lo & -BLOCK, hi, BLOCK):
+        target = c.keys + start * c.key_pairs
+        if keys_are_blocked(s):
+            page, slot = locate(s, row, base + start)
+            at = slot_at(s.k, page, head, slot)
+            for d in range(0, c.dim, 2):
+                following = min(d + 1, c.dim - 1)  # past an odd head_dim, a query's code is 0
+                pairs = pair_up(load_codes(at + d * BLOCK, BLOCK), load_codes(at + following * BLOCK, BLOCK))
+                store(target + d // 2 * BLOCK, pairs)
+            continue
+        for i in range(BLOCK):
+            prefetch_token(s, s.k, row, head, base + min(start + i + BLOCK, hi - 1))
+            page, slot = locate(s, row, base + min(max(start + i, lo), hi - 1))
+            at = slot_at(s.k, page, head, slot)
+            for d in range(0, c.dim, PANEL):
+                store(cast(c.spare + i * c.key_pairs, int16) + d, load_codes(at + d, PANEL))
+        transpose_keys(cast(c.spare, uint8), 4 * c.key_pairs, BLOCK, c.key_pairs, cast(target, float32), F32)
+
+
+@function
+def _stage_values(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: Codes) -> None:
+    """A pair that is half outside lo..hi-1 has its other value twice; the half outside has a weight of 0."""
+    for key in range(lo & -2, hi, 2):
+        page, slot = locate(s, row, base + max(key, lo))
+        first = slot_at(s.v, page, head, slot)
+        page, slot = locate(s, row, base + min(key + 1, hi - 1))
+        second = slot_at(s.v, page, head, slot)
+        for d in range(0, c.dim, PANEL):
+            pairs = pair_up(load_codes(first + d, PANEL), load_codes(second + d, PANEL))
+            store(c.values + (d * TILE + key * PANEL) // 2, pairs)
+
+
+@inline
+def reach_codes(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: Codes) -> None:
+    """Make ready the codes of those keys lo..hi-1 that are in the tile from `base`."""
+    start = max(lo - base, 0)
+    stop = min(hi - base, TILE)
+    if c.in_place:
+        list_blocks(s, row, head, base, lo, hi, c.blocks, c.ahead)
+        for block in range(start // BLOCK, ceil_div(stop, BLOCK)):
+            page, slot = locate(s, row, base + block * BLOCK)
+            c.words[block] = address_of(meta_at(s, page, head, slot))
+    else:
+        _stage_keys(s, row, head, base, start, stop, c)
+        _stage_values(s, row, head, base, start, stop, c)
+
+
+@function
+def reach_meta(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: Codes) -> None:
+    """Unpack the same keys' scales and outliers into `c.meta`, once for all the rows."""
+    start = max(lo - base, 0)
+    stop = min(hi - base, TILE)
+    if not c.in_place:
+        stage_meta(s, row, head, base, start, stop, c.meta)
+    step = c.word_step if c.in_place else TILE
+    for key in range(start & -BLOCK, stop, BLOCK):
+        target = c.meta + key
+        source = cast(c.words[key // BLOCK], float32) if c.in_place else target
+        first = view(load(source + OUTLIERS * step, BLOCK), int32)
+        second = view(load(source + (OUTLIERS + 1) * step, BLOCK), int32)
+        store(target + K_SCALE * TILE, load(source + K_SCALE * step, BLOCK) * QUERY_UNIT)
+        store(target + OUTLIERS * TILE, view(first & ~0xFF, float32) * QUERY_UNIT)
+        store(target + (OUTLIERS + 1) * TILE, view(second & ~0xFF, float32) * QUERY_UNIT)
+        store(target + V_SCALE * TILE, load(source + V_SCALE * step, BLOCK))
+        store(target + CHANNELS * TILE, view(first & 0xFF | (second & 0xFF) << 16, float32))
