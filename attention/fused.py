@@ -25,7 +25,7 @@ from octavo.attention.sequences import Bounds, DeviceSequences, HostSequences, L
 from octavo.core import checks
 from octavo.core.device import Step, Workspace
 from octavo.core.dispatch import Call
-from octavo.core.dtypes import CODES
+from octavo.core.dtypes import CODES, PRECISIONS
 from octavo.core.indices import IntegersLike
 from octavo.core.records import Array, ArrayLike, heads
 from octavo.core.repeat import Repeat
@@ -54,6 +54,7 @@ def fused_attention(
     cache_lengths: IntegersLike | None = None,
     max_q_length: int | None = None,
     max_kv_length: int | None = None,
+    precision: str = "exact",
 ) -> ArrayLike:
     """softmax(scale * q k^T) v, in the shape, type and dtype of q.
 
@@ -73,6 +74,9 @@ def fused_attention(
     neither read nor advanced. `max_q_length` and `max_kv_length` bound a sequence's queries, and its keys
     with the new ones. With `cache_lengths`, or with a bound and no cache, lengths that are all on the GPU
     stay there, so that the call can be captured in a CUDA graph. A bad one then gives NaN for its sequence.
+
+    `precision="fast"` lets the CPU round the queries and the softmax terms to 16 bits, and multiply an int8
+    cache as integers. It changes nothing for other keys, or on a GPU.
     """
     op = "fused_attention"
     repeat = Repeat(
@@ -94,11 +98,12 @@ def fused_attention(
             out,
         ),
         *(by_value(rows), by_value(q_lengths), by_value(kv_lengths), by_value(cu_seqlens)),
-        *(max_q_length, max_kv_length, *cache_state(cache, cache_lengths)),
+        *(max_q_length, max_kv_length, precision, *cache_state(cache, cache_lengths)),
     )
     results = replay(op, repeat, q, cache, cache_lengths)
     if results is None:
         with Call(op) as call:
+            checks.one_of(op, "precision", precision, PRECISIONS)
             inputs = Inputs.checked(call, q, k, v, cache, packed=cu_seqlens is not None)
             cached = None if cache is None else rows_of(cache)
             lengths = Lengths(cu_seqlens, q_lengths, kv_lengths, cache_lengths, rows)
@@ -117,7 +122,7 @@ def fused_attention(
 
             rotation = rope_table(op, rope, call.device, head_dim, sequences.positions, sequences.bounded)
             outputs = Outputs.checked(call, inputs, scoring, out, return_lse)
-            _attend(call, repeat, inputs, outputs, sequences, cached, rotation, scoring)
+            _attend(call, repeat, inputs, outputs, sequences, cached, rotation, scoring, precision)
             results = [call.result(array) for array in outputs.new]
     if out is not None:
         results.insert(0, out)
@@ -133,6 +138,7 @@ def _attend(
     cache: CacheRows | None,
     rope: Rope,
     scoring: Scoring,
+    precision: str,
 ) -> None:
     """Plan and run a call, and keep the plan if the next call may be like it."""
     workspace = call.workspace
@@ -141,7 +147,7 @@ def _attend(
     steps, table, store = sequences.begin(call, outputs, store, rope)
     values = None if cache is None else inputs.v  # without a cache they are read where they are
     arrays = (inputs.q, inputs.k, values, *outputs.by_row())
-    steps += attention_steps(workspace, *arrays, store, table, sequences.planned, rope, scoring)
+    steps += attention_steps(workspace, *arrays, store, table, sequences.planned, rope, scoring, precision)
     call.device.run(steps)
     sequences.commit()
 
@@ -170,6 +176,7 @@ def attention_steps(
     extent: Extent,
     rope: Rope,
     scoring: Scoring,
+    precision: str = "exact",
 ) -> list[Step]:
     """The steps of one call, on 4-D arrays that have been checked. A batch axis of 1 serves all sequences."""
     kernels = kernels_for(workspace.device)
@@ -182,7 +189,7 @@ def attention_steps(
     totals = heads(None if lse is None else lse[..., None])
     group = q.shape[2] // store.n_kv_heads
     args = AttendArgs(heads(q), heads(out), totals, store, sequences, rope, scoring, group)
-    return kernels.append_before(appending, kernels.attend(workspace, args, extent))
+    return kernels.append_before(appending, kernels.attend(workspace, args, extent, precision))
 
 
 def merge_attention(

@@ -11,7 +11,8 @@ class Kernels(Protocol):
 
     def append(self, args: AppendArgs, batch: int) -> list[Step]: ...
 
-    def attend(self, workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]: ...
+    def attend(self, workspace: Workspace, args: AttendArgs, extent: Extent, precision: str) -> list[Step]:
+        """Unless `precision` is "exact", a back end may multiply an int8 cache as integers."""
 
     def append_before(self, appending: list[Step], attending: list[Step]) -> list[Step]:
         """Both lists in turn, or one kernel that does the work of both."""

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from octavo import __version__, commands
 from octavo.attention.rows import CACHE_DTYPES
+from octavo.core.dtypes import PRECISIONS
 from octavo.parallel.job import joined
-from octavo.quant.linear import PRECISIONS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = "a folder, or a name on the Hugging Face hub"

@@ -7,8 +7,9 @@ import torch
 
 from octavo.core import checks
 from octavo.core.dispatch import tensor_call
+from octavo.core.dtypes import PRECISIONS
 from octavo.quant.convert import quantize
-from octavo.quant.linear import PRECISIONS, linear
+from octavo.quant.linear import linear
 from octavo.quant.stored import home_of
 from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight
 

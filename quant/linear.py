@@ -5,14 +5,13 @@ from math import prod
 from octavo.core import checks
 from octavo.core.device import Device, Step, Workspace
 from octavo.core.dispatch import Call
+from octavo.core.dtypes import PRECISIONS
 from octavo.core.records import Array, ArrayLike, matrix
 from octavo.core.repeat import Repeat
 from octavo.quant.args import ACTIVATIONS, SWIGLU, Epilogue
 from octavo.quant.kernels import kernels_for
 from octavo.quant.stored import Weight, computable, contents, home_of
 from octavo.quant.weight import QuantizedWeight, Transposed
-
-PRECISIONS = ("fast", "exact")
 
 
 def linear(

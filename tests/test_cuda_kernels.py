@@ -122,7 +122,7 @@ def test_a_ragged_batch_is_shared_evenly(cuda, rewrite, monkeypatch):
         return files | {"attend_decode.cu": opening + COUNT_KEYS}
 
     def on_an_h100(workspace, args, extent):
-        (launch,) = attend(workspace, args, extent)
+        (launch,) = attend(workspace, args, extent, "exact")
         return [Launch(launch.kernel, len(counts), launch.args._replace(counters=counts))]
 
     rewrite(counting)

@@ -54,7 +54,7 @@ SPLIT_ROWS = 32  # at most, which bounds the states that a split keeps
 assert 4 * (BUFFER_FLOATS + 2 * BLOCK_FLOATS + (3 * TALL_ROWS + 1) * (VALUES + MAX_HEAD_DIM)) <= SCRATCH_BYTES
 
 
-def attend(workspace: Workspace, args: AttendArgs, extent: Extent, precision: str = "exact") -> list[Step]:
+def attend(workspace: Workspace, args: AttendArgs, extent: Extent, precision: str) -> list[Step]:
     store, threads = args.store, get_num_threads()
     width = -(-store.head_dim // TILE_COLS) * TILE_COLS
     rows, pairs = extent.queries * args.group, extent.batch * store.n_kv_heads

@@ -123,8 +123,11 @@ def _variant_for(gpu: Any, args: AttendArgs) -> Variant | None:
     return Variant(dtype, dim, store.k.dtype == I8, has_options or not 1e-30 < scoring.scale < 1e30)
 
 
-def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Launch]:
-    """Sequences that decode and those with many queries each go to the kernel that suits them."""
+def attend(workspace: Workspace, args: AttendArgs, extent: Extent, precision: str) -> list[Launch]:
+    """Sequences that decode and those with many queries each go to the kernel that suits them.
+
+    The kernels are the same for every `precision`.
+    """
     gpu: Any = workspace.device
     variant = _variant_for(gpu, args)
     if variant is None:

@@ -14,6 +14,8 @@ FLOAT64: DType = np.dtype(np.float64)
 INT8: DType = np.dtype(np.int8)
 FLOATS = frozenset((FLOAT32, FLOAT16, BFLOAT16, FLOAT64))
 
+PRECISIONS = ("fast", "exact")  # "fast" lets a product round its float operand to 16 bits
+
 # Mirrored by `enum Code` in cuda/common.cuh. I4 is two signed codes a byte, the low nibble first.
 F32, F16, BF16, F64, I8, I4, BOOL = range(7)
 CODES = {FLOAT32: F32, FLOAT16: F16, BFLOAT16: BF16, FLOAT64: F64, INT8: I8, np.dtype(bool): BOOL}

@@ -16,7 +16,7 @@ from octavo.checkpoints.text import Vocabulary
 from octavo.core import checks
 from octavo.core.device import Device, Shape, device_named
 from octavo.core.dispatch import Call
-from octavo.core.dtypes import FLOAT32, dtype_named
+from octavo.core.dtypes import FLOAT32, PRECISIONS, dtype_named
 from octavo.core.forking import LOADING
 from octavo.core.records import Array
 from octavo.engine.engine import Engine
@@ -30,7 +30,6 @@ from octavo.parallel.group import world
 from octavo.parallel.job import job
 from octavo.quant.args import NEAREST, SEARCH
 from octavo.quant.convert import quantize_plain
-from octavo.quant.linear import PRECISIONS
 from octavo.quant.stored import Weight, dense_weight, permuted
 
 

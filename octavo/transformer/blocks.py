@@ -157,8 +157,9 @@ class _Planner:
         q, k, v, out = (part.reshape(1, len(qkv), -1, blocks.head_dim) for part in (q, k, v, attended))
         scoring = blocks.scorings[index]._replace(causal=batch.causal, mask=batch.mask)
         store = batch.stores[index]
+        arrays = (q, k, v, out, None, store, batch.sequences)
         self.steps += attention_steps(
-            self._workspace, q, k, v, out, None, store, batch.sequences, batch.extent, batch.rope, scoring
+            self._workspace, *arrays, batch.extent, batch.rope, scoring, blocks.precision
         )
         return attended
 

@@ -12,10 +12,10 @@ from octavo.attention.scoring import checked_mask, plain_scoring
 from octavo.core import checks
 from octavo.core.device import Workspace
 from octavo.core.dispatch import Call
+from octavo.core.dtypes import PRECISIONS
 from octavo.core.indices import IntegersLike
 from octavo.core.records import NO_HEADS, ArrayLike, Heads
 from octavo.quant.args import ACTIVATIONS
-from octavo.quant.linear import PRECISIONS
 from octavo.quant.weight import QuantizedWeight
 from octavo.transformer.args import LAYER, RMS
 from octavo.transformer.blocks import Blocks
