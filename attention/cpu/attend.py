@@ -16,7 +16,8 @@ from octavo.attention.args import (
     AttendArgs,
     Extent,
 )
-from octavo.attention.cpu.integers import attend_integers
+from octavo.attention.cpu.codes import CODES_FLOATS
+from octavo.attention.cpu.integers import WEIGHTS, attend_integers
 from octavo.attention.cpu.operands import (
     BUFFER_FLOATS,
     TILE,
@@ -40,6 +41,7 @@ from octavo.attention.cpu.tasks import (
     visible,
     write_row,
 )
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.count import get_num_threads
 from octavo.core.cpu.jit import Const, Kernel, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast
@@ -52,18 +54,19 @@ from octavo.core.dtypes import F32, F64, I8
 BLOCK_FLOATS = 108_000  # at most, in the queries of a block, which share the cost of staging a tile
 SPLIT_ROWS = 32  # at most, which bounds the states that a split keeps
 assert 4 * (BUFFER_FLOATS + 2 * BLOCK_FLOATS + (3 * TALL_ROWS + 1) * (VALUES + MAX_HEAD_DIM)) <= SCRATCH_BYTES
+assert CODES_FLOATS + TALL_ROWS * WEIGHTS <= BUFFER_FLOATS  # so the integer kernel fits too
 
 
 def attend(workspace: Workspace, args: AttendArgs, extent: Extent, precision: str) -> list[Step]:
     store, threads = args.store, get_num_threads()
-    width = -(-store.head_dim // TILE_COLS) * TILE_COLS
+    width = ceil_div(store.head_dim, TILE_COLS) * TILE_COLS
     rows, pairs = extent.queries * args.group, extent.batch * store.n_kv_heads
     if store.k.dtype == I8 and precision != "exact":
         kernel = attend_integers[0]
     else:
         kernel = attend_blocks[F32 if store.k.dtype == F64 else store.k.dtype]
     second = fold_splits[0]  # loaded now, so that a longer sequence never stops to compile
-    tiles = -(-extent.keys // TILE)
+    tiles = ceil_div(extent.keys, TILE)
     if args.scoring.window:
         tiles = min(tiles, (args.scoring.window + extent.queries) // TILE + 2)
     if rows <= SPLIT_ROWS and tiles > 1 and threads > 1 and pairs < 8 * threads:
@@ -71,9 +74,9 @@ def attend(workspace: Workspace, args: AttendArgs, extent: Extent, precision: st
         plan = PlanArgs(args, width, rows, 1, tiles, parts)
         return [Step(kernel, plan, pairs * tiles), Step(second, plan, pairs, least=1 + 64 // (tiles * rows))]
     tallest = BLOCK_FLOATS // ((VALUES + width) * TALL_ROWS) * TALL_ROWS
-    blocks = max(-(-rows // tallest), min(-(-4 * threads // pairs), -(-rows // SPLIT_ROWS)))
-    block_rows = -(-rows // (blocks * TALL_ROWS)) * TALL_ROWS
-    plan = PlanArgs(args, width, block_rows, -(-rows // block_rows), 0, None)
+    blocks = max(ceil_div(rows, tallest), min(ceil_div(4 * threads, pairs), ceil_div(rows, SPLIT_ROWS)))
+    block_rows = ceil_div(rows, blocks * TALL_ROWS) * TALL_ROWS
+    plan = PlanArgs(args, width, block_rows, ceil_div(rows, block_rows), 0, None)
     return [Step(kernel, plan, pairs * plan.blocks, most=1)]
 
 
@@ -175,6 +178,6 @@ def fold_splits(a: PlanArgs, first: int, last: int, scratch: Pointer, variant: C
         lo, hi = span(a.call, b)
         for r in range(b.rows):
             begin_row(a.call, b, r, state, a.width)
-            for split in range(-(-hi // TILE) - lo // TILE):
+            for split in range(ceil_div(hi, TILE) - lo // TILE):
                 fold(state, part_at(a, unit, split, r), a.width)
             write_row(a.call, b, r, state)

@@ -27,7 +27,7 @@ from octavo.core.cpu.pointers import Pointer, address_of, cast
 from octavo.core.cpu.simd import PANEL, Tile, astype, load, store, view
 from octavo.core.dtypes import F32
 
-AHEAD_BYTES = 4096  # that reading in place prefetches, in whole blocks
+AHEAD = BLOCKS // 2  # blocks that reading in place prefetches
 CHANNELS = META_WORDS  # one more row of `Codes.meta`: the channels of a key's two outliers, as a pair
 QUERY_UNIT = 2.0**-15  # taken out of the keys' scales, so that a query's code counts as less than 1
 
@@ -40,7 +40,6 @@ class Codes(NamedTuple):
     value_step: int  # bytes between values in the cache
     word_step: int  # floats between the words of a token in the cache
     key_pairs: int  # of channels, padded, in `keys`
-    ahead: int  # blocks
     blocks: Pointer  # addresses of the tile's key blocks, and from 2 * BLOCKS on, of its value blocks
     words: Pointer  # addresses of the blocks' scales and outliers
     meta: Pointer  # (META_WORDS + 1, key)
@@ -65,7 +64,6 @@ def carve_codes(s: Store, few_rows: bool, memory: Pointer) -> Codes:
         value_step=s.v.token_stride,
         word_step=s.page_size,
         key_pairs=key_pairs,
-        ahead=min(ceil_div(AHEAD_BYTES, BLOCK * s.head_dim), BLOCKS),
         blocks=cast(memory, int64),
         words=cast(memory, int64) + 4 * BLOCKS,
         meta=memory + _LISTS,
@@ -120,7 +118,7 @@ def reach_codes(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: C
     start = max(lo - base, 0)
     stop = min(hi - base, TILE)
     if c.in_place:
-        list_blocks(s, row, head, base, lo, hi, c.blocks, c.ahead)
+        list_blocks(s, row, head, base, lo, hi, c.blocks, AHEAD)
         for block in range(start // BLOCK, ceil_div(stop, BLOCK)):
             page, slot = locate(s, row, base + block * BLOCK)
             c.words[block] = address_of(meta_at(s, page, head, slot))

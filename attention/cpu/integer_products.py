@@ -9,14 +9,14 @@ from typing import NamedTuple
 from numba import float32, int32, uint8
 
 from octavo.attention.args import BLOCK, META_WORDS
-from octavo.attention.cpu.codes import Codes, load_codes
+from octavo.attention.cpu.codes import AHEAD, Codes, load_codes
 from octavo.attention.cpu.operands import BLOCKS, TILE
 from octavo.attention.cpu.products import FEW_ROWS, TALL_ROWS
 from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.dot import dot_pairs
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pairs import WORDS, pair_halves, pair_up
-from octavo.core.cpu.pointers import Pointer, cast, prefetch
+from octavo.core.cpu.pointers import Pointer, cast, prefetch_to_l2
 from octavo.core.cpu.simd import PANEL, load_panels, load_rows, store_rows, zeros
 from octavo.core.cpu.target import AVX512, TILE_COLS
 
@@ -60,13 +60,13 @@ def _score_in_place(q: Words, lo: int, hi: int, out: Words, c: Codes, rows: Cons
     """A cache line holds four channels of 16 keys. Its two pairs have sums of their own, to hide latency."""
     for block in range(lo // BLOCK, ceil_div(hi, BLOCK)):
         at = cast(c.blocks[block], uint8)
-        coming = cast(c.blocks[block + c.ahead], uint8)
+        coming = cast(c.blocks[block + AHEAD], uint8)
         for word in range(META_WORDS):
-            prefetch(cast(c.words[block], float32) + word * c.word_step)
+            prefetch_to_l2(cast(c.words[block], float32) + word * c.word_step)
         even = zeros(rows, BLOCK, int32)
         odd = zeros(rows, BLOCK, int32)
         for pair in range(0, c.dim // 2, 2):
-            prefetch(coming + pair * WORDS)
+            prefetch_to_l2(coming + pair * WORDS)
             line = at + pair * WORDS
             even = dot_pairs(q.at + pair, q.stride, pair_halves(load_codes(line, WORDS)), even)
             odd = dot_pairs(q.at + (pair + 1), q.stride, pair_halves(load_codes(line + WORDS, WORDS)), odd)
@@ -80,7 +80,7 @@ def _weigh_block(
     sums = load_rows(out.at, out.stride, rows, cols)
     for pair in range(BLOCK // 2):
         for line in range(0, 2 * cols, 64):
-            prefetch(coming + (2 * pair * cols + line))
+            prefetch_to_l2(coming + (2 * pair * cols + line))
         first = at + 2 * pair * step
         pairs = pair_up(load_codes(first, cols), load_codes(first + step, cols))
         sums = dot_pairs(weights.at + pair, weights.stride, pairs, sums)
@@ -95,7 +95,7 @@ def _weigh_in_place(weights: Words, lo: int, hi: int, out: Words, c: Codes, rows
         store_rows(out.at + col, out.stride, zeros(rows, PANEL, int32))
     for block in range(lo // BLOCK, ceil_div(hi, BLOCK)):
         at = cast(blocks[block], uint8)
-        coming = cast(blocks[block + c.ahead], uint8)
+        coming = cast(blocks[block + AHEAD], uint8)
         left = Words(weights.at + block * (BLOCK // 2), weights.stride)
         for col in range(0, wide, VALUE_COLS):
             sums = Words(out.at + col, out.stride)

@@ -102,18 +102,26 @@ def local(dtype: Any, size: Any) -> Definition:
     )
 
 
+def _prefetch(locality: int) -> Definition:
+    def emit(builder: Any, value: Any) -> None:
+        read = I32(0)
+        data = I32(1)
+        line = builder.bitcast(value, I8.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, I32(locality), data)
+
+    return types.void, emit
+
+
 @primitive
 def prefetch(pointer: Any) -> Definition:
     """Start loading a cache line. Never faults, so it may point past an array's end."""
+    return _prefetch(3)
 
-    def emit(builder: Any, value: Any) -> None:
-        read = I32(0)
-        keep = I32(3)
-        data = I32(1)
-        line = builder.bitcast(value, I8.as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 
-    return types.void, emit
+@primitive
+def prefetch_to_l2(pointer: Any) -> Definition:
+    """As `prefetch`, but only as far as the second level, which can wait for more lines at once."""
+    return _prefetch(2)
 
 
 @cache
