@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,13 @@ from bench.conftest import CEILING, OURS, assert_close
 from octavo.attention.cache import rows_of
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REFERENCE_TEXT = Path(__file__).parent.parent / "tests/data/reference.txt"
+CACHES = {  # name -> (dtype, precision)
+    OURS: ("int8", "fast"),
+    "float16 cache": ("float16", "fast"),
+    "int8 cache, exact": ("int8", "exact"),
+}
 
 
 def operands(rng, tokens, keys):
@@ -74,7 +83,6 @@ def bench_prefill(race, rng, tokens):
     [
         ("pages of 16, 4096 keys", 4096, {"page_size": 16}, {}),
         ("pages of 16 in random order, 4096 keys", 4096, {"page_size": 16}, {"scattered": True}),
-        ("int8 cache, 8192 keys", 8192, {"dtype": "int8"}, {}),
         (
             "softcap, ALiBi, mask and sinks, 4096 keys",
             4096,
@@ -96,6 +104,74 @@ def bench_decode_options(race, rng, row, keys, cache_options, options):
         {OURS: decoder(*arrays, cache_options, **options), "plain": decoder(*arrays)},
         rounds=21,
     )
+
+
+def race_caches(race, row, contenders, rounds):
+    """Each call returns a list of results, which are checked against those of the float16 cache."""
+    want = contenders["float16 cache"][0]()[0]
+    for call, _ in contenders.values():
+        assert_close(call()[0], want, 0.02)
+    race("int8 cache", row, contenders, rounds)
+
+
+def bench_int8_cache_decode(race, rng):
+    arrays = operands(rng, 1, 8192)
+    contenders = {
+        name: decoder(*arrays, {"dtype": dtype}, precision=precision)
+        for name, (dtype, precision) in CACHES.items()
+    }
+    race_caches(race, "decode attention, 8192 keys, calls/s", contenders, rounds=21)
+
+
+def bench_int8_cache_prefill(race, rng):
+    q, k, v = operands(rng, 4096, 4096)
+
+    def prefiller(dtype, precision):
+        cache = ov.KVCache(1, KV_HEADS, DIM, 4096, dtype=dtype)
+
+        def prefill():
+            cache.reset()
+            return [ov.fused_attention(q, k, v, cache=cache, precision=precision)]
+
+        return prefill, 4096
+
+    contenders = {name: prefiller(*settings) for name, settings in CACHES.items()}
+    race_caches(race, "prefill attention, 4096 tokens, tokens/s", contenders, rounds=5)
+
+
+@pytest.fixture(scope="module")
+def models():
+    """SmolLM2-135M with each cache, and 2048 tokens of text."""
+    loaded = {
+        name: ov.load_model(SMOL, kv_dtype=CACHES[name][0], reuse_bytes=0) for name in (OURS, "float16 cache")
+    }
+    return loaded, loaded[OURS].encode(REFERENCE_TEXT.read_text("utf-8"))[:2048]
+
+
+def bench_int8_cache_model(race, models):
+    loaded, prompt = models
+    rounds, count = 21, 12
+
+    def stepper(model):
+        tokens = model.stream(prompt, (rounds + 1) * count + 1, stop_at_eos=False, speculate=False)
+        next(tokens)
+        return lambda: list(islice(tokens, count)), count
+
+    contenders = {name: stepper(model) for name, model in loaded.items()}
+    race("int8 cache", "SmolLM2-135M decode after 2048 tokens, tokens/s", contenders, rounds)
+
+
+def bench_int8_cache_accuracy(record, models):
+    loaded, prompt = models
+
+    def mean_kl():
+        logs = {
+            name: torch.from_numpy(model.logits(prompt)).log_softmax(-1) for name, model in loaded.items()
+        }
+        truth = logs["float16 cache"]
+        return {OURS: float((truth.exp() * (truth - logs[OURS])).sum(-1).mean())}
+
+    record("int8 cache", "SmolLM2-135M, mean KL from the float16 cache over 2048 tokens", mean_kl)
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["tokens first", "heads first"])

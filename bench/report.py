@@ -50,6 +50,11 @@ TABLES = {
     ),
     "prefill attention": ("Causal prefill attention", "GFLOP/s for the same heads, in float32."),
     "options": ("Attention options", "Decode calls/s, beside the plain call on a contiguous float16 cache."),
+    "int8 cache": (
+        "An int8 cache",
+        "Octavo is an int8 cache with integer products. Attention has the heads of the tables above, and "
+        "its prefill includes the append.",
+    ),
     "serving": ("Serving", "Tokens/s in all. The queued requests run on SmolLM2-135M."),
     "quantize": (
         "Quantize and permute",

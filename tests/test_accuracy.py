@@ -22,7 +22,7 @@ def test_an_int8_cache_adds_little_kl():
     half, int8 = (mean_kl(truth, ov.load_model(SMOLLM, kv_dtype=d).logits(ids)) for d in ("float16", "int8"))
     print(f"mean KL {half:.3e} with a float16 cache, {int8:.3e} with int8")
     assert half != int8
-    assert int8 - half <= 2e-3
+    assert int8 - half <= 3e-4
 
 
 def test_chat_matches_transformers_and_answers():

@@ -10,9 +10,14 @@ from tests.attending import F32, attention, normal
 from tests.compare import DTYPES, assert_same, assert_same_bits
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("float32", "exact"), ("float16", "exact"), ("int8", "exact"), ("int8", "fast")]
+)
 @pytest.mark.parametrize("options", [{}, {"window": 300, "softcap": 4.0}], ids=["plain", "window"])
-def test_a_sequences_bits_depend_on_nothing_else(backend, rng, threads, dtype, options):
+def test_a_sequences_bits_depend_on_nothing_else(backend, rng, threads, dtype, precision, options):
+    if precision == "fast" and not backend.exact:
+        pytest.skip("a GPU has the same kernels for both precisions")
+    options = {**options, "precision": precision}
     n, dim = (150, 16) if backend.small else (700, 40)
     q, (k, v), rope = normal(rng, 1, n, 6, dim), normal(rng, 2, 1, n, 2, dim), ov.Rotary(dim)
 

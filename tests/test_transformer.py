@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octavo as ov
+from octavo.attention.kernels import kernels_for
+from octavo.core.device import device_named
 from tests import oracles
 from tests.compare import DTYPES, assert_same, assert_same_bits, assert_within, rounding
 
@@ -129,6 +131,17 @@ def test_random_stacks(backend, data):
                 x[row, :length], dense, norm_kind=norm, rope_dim=rope_dim, causal=True, **shared
             )
             assert_within(got[row, :length], want, (5e-6 if precision == "exact" else 2e-4) * abs(want).max())
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_a_stacks_precision_reaches_attention(backend, rng, monkeypatch, precision):
+    kernels = kernels_for(device_named("test", backend.device))
+    attend, asked = kernels.attend, []
+    monkeypatch.setattr(kernels, "attend", lambda *args: asked.append(args[-1]) or attend(*args))
+    layers, _ = make_layers(backend, rng, 2, 8)
+    stack = ov.TransformerStack(layers, n_heads=4, n_kv_heads=2, precision=precision)
+    stack(backend.put(np.ones((1, 3, 40), np.float32)), cache=stack.new_cache(1, 3, dtype="int8"))
+    assert asked == [precision] * 2
 
 
 @pytest.mark.parametrize("storage", [8, 4, "same"])

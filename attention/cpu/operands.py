@@ -19,7 +19,7 @@ from octavo.core.dtypes import F32, I8
 TILE = 256  # keys are cut at multiples of this absolute position, by prefill and decode alike
 BLOCKS = TILE // BLOCK
 AHEAD = 4  # tokens that staging prefetches: a caller's may lie too far apart for the hardware to follow
-AHEAD_BYTES = 4096  # that reading in place prefetches, in whole blocks
+AHEAD_BYTES = 16384  # that reading in place prefetches, in whole blocks
 
 
 class Buffers(NamedTuple):

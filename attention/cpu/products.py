@@ -12,7 +12,7 @@ from octavo.attention.args import BLOCK
 from octavo.attention.cpu.operands import BLOCKS, TILE, Buffers, transpose_keys
 from octavo.core.cpu.convert import item_size, load_floats
 from octavo.core.cpu.jit import Const, function, inline
-from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
+from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch_to_l2
 from octavo.core.cpu.simd import PANEL, fma, load_rows, store_rows, zeros
 from octavo.core.cpu.target import TILE_COLS, TILE_ROWS
 from octavo.core.dtypes import F32, I8
@@ -50,9 +50,9 @@ def _tile(left: Rows, right: Right, out: Rows, fresh: bool, rows: Const, cols: C
         sums = zeros(rows, cols, float32) if fresh else load_rows(out.at + col, out.stride, rows, cols)
         while address_of(terms) != end:
             if rows <= FEW_ROWS:
-                prefetch(right.coming + piece[0])
+                prefetch_to_l2(right.coming + piece[0])
                 if dtype == F32:
-                    prefetch(right.coming + (piece[0] + 64))
+                    prefetch_to_l2(right.coming + (piece[0] + 64))
             first = load_floats(at, right.panel_stride, cols, dtype)
             sums = fma(load_rows(terms, left.stride, rows, 1), first, sums)
             second = load_floats(at + right.step, right.panel_stride, cols, dtype)
@@ -72,7 +72,7 @@ def _coming(block: Pointer, b: Buffers, dtype: Const) -> Pointer:
     at, size = cast(block[b.ahead], uint8), b.dim * item_size(dtype)
     if b.value_step > size + 64:
         for key in range(BLOCK):
-            prefetch(at + (key * b.value_step + size - 1))
+            prefetch_to_l2(at + (key * b.value_step + size - 1))
     return at
 
 
