@@ -3,7 +3,7 @@
 Nothing is quantized again: a conversion keeps every code and scale, or raises. Data stays on its device.
 """
 
-from typing import Any
+from enum import Enum
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device
 from octavo.core.dispatch import Call, tensor_call
 from octavo.core.dtypes import FLOAT64
-from octavo.core.records import Array
+from octavo.core.records import Array, ArrayLike, Tensor
 from octavo.quant.stored import home_of
 from octavo.quant.weight import CODE_OF_BITS, QuantizedWeight
 
@@ -31,8 +31,11 @@ _GGUF_BLOCK = 32  # codes, after a float16 scale
 _LONGEST_GROUP = 128
 
 
-def from_gguf(data: Any, tensor_type: Any) -> QuantizedWeight:
-    """From the (n, bytes in a row) uint8 data of type "Q8_0" or "Q4_0", by name or gguf's enum."""
+def from_gguf(data: ArrayLike, tensor_type: str | Enum) -> QuantizedWeight:
+    """A weight in groups of 32, with float16 scales, from a GGUF tensor of type "Q8_0" or "Q4_0".
+
+    `data` is (n, bytes in a row) uint8, and is copied. The type is given by name or as gguf's enum.
+    """
     op = "from_gguf"
     name = getattr(tensor_type, "name", tensor_type)
     if isinstance(name, str) and name in _GGUF_WITH_ZERO_POINTS:
@@ -56,7 +59,7 @@ def from_gguf(data: Any, tensor_type: Any) -> QuantizedWeight:
         return _weight(call, codes.view(np.int8).reshape(n, count * _GGUF_BLOCK), scales, bits, _GGUF_BLOCK)
 
 
-def to_gguf(qw: QuantizedWeight) -> Any:
+def to_gguf(qw: QuantizedWeight) -> Array:
     """The (n, bytes in a row) uint8 data of a Q8_0 tensor, or for int4 of a Q4_0 tensor.
 
     k must be a multiple of 32, and float16 must hold every scale: quantize with `scale_dtype="float16"`.
@@ -85,9 +88,20 @@ def to_gguf(qw: QuantizedWeight) -> Any:
 
 
 def from_matmul_nbits(
-    B: Any, scales: Any, zero_points: Any = None, *, K: int, N: int, bits: int = 4, block_size: int
+    B: ArrayLike,
+    scales: ArrayLike,
+    zero_points: ArrayLike | None = None,
+    *,
+    K: int,
+    N: int,
+    bits: int = 4,
+    block_size: int,
 ) -> QuantizedWeight:
-    """From the inputs and attributes of a symmetric MatMulNBits node, under their ONNX names."""
+    """An (N, K) weight, copied from the inputs and attributes of a symmetric MatMulNBits node.
+
+    With `blocks` for ceil(K / block_size), B is (N, blocks, block_size * bits / 8) uint8, and `scales` is
+    (N, blocks) or flat, in float32, float16 or bfloat16. `zero_points` must be None.
+    """
     op = "from_matmul_nbits"
     _refuse_zero_points(op, zero_points)
     k = checks.integer(op, "K", K)
@@ -115,8 +129,12 @@ def from_matmul_nbits(
         return _weight(call, codes.view(np.int8)[:, :k], scales, bits, group)
 
 
-def to_matmul_nbits(qw: QuantizedWeight) -> tuple[Any, Any, dict[str, int]]:
-    """`B`, `scales` and the attributes of a MatMulNBits node. The node wants scales in its input's dtype."""
+def to_matmul_nbits(qw: QuantizedWeight) -> tuple[Array, Array, dict[str, int]]:
+    """`B`, `scales` and the attributes of a MatMulNBits node, as new arrays on the weight's device.
+
+    B is (n, blocks, bytes in a block) uint8, and `scales` is (n, blocks), in the dtype of `qw.scales()`. The
+    node wants them in its input's dtype.
+    """
     n, k = checks.instance("to_matmul_nbits", "qw", qw, QuantizedWeight).shape
     home = home_of(qw)
     block = qw.group_size or _LONGEST_GROUP
@@ -129,8 +147,10 @@ def to_matmul_nbits(qw: QuantizedWeight) -> tuple[Any, Any, dict[str, int]]:
         return data.reshape(n, count, block * qw.bits // 8), _block_scales(qw, block), attributes
 
 
-def from_torch_int8(weight: Any, scales: Any, zero_points: Any = None) -> QuantizedWeight:
-    """From the (n, k) int8 weight and the (n,) scales that `torch._weight_int8pack_mm` takes."""
+def from_torch_int8(
+    weight: ArrayLike, scales: ArrayLike, zero_points: ArrayLike | None = None
+) -> QuantizedWeight:
+    """A weight copied from the (n, k) int8 codes and (n,) scales of `torch._weight_int8pack_mm`."""
     op = "from_torch_int8"
     _refuse_zero_points(op, zero_points)
     if getattr(weight, "is_quantized", False):
@@ -143,7 +163,7 @@ def from_torch_int8(weight: Any, scales: Any, zero_points: Any = None) -> Quanti
         return _weight(call, codes, _scales(call, scales, [(n,), (n, 1)]), 8, None)
 
 
-def to_torch_int8(qw: QuantizedWeight) -> tuple[Any, Any]:
+def to_torch_int8(qw: QuantizedWeight) -> tuple[Tensor, Tensor]:
     """The (n, k) int8 weight and its (n,) scales, as PyTorch tensors. A row must have one scale."""
     op = "to_torch_int8"
     home = home_of(checks.instance(op, "qw", qw, QuantizedWeight))
@@ -155,21 +175,21 @@ def to_torch_int8(qw: QuantizedWeight) -> tuple[Any, Any]:
         return call.result(qw.codes()), call.result(qw.scales()[:, 0].copy())
 
 
-def _refuse_zero_points(op: str, zero_points: Any) -> None:
+def _refuse_zero_points(op: str, zero_points: object) -> None:
     if zero_points is not None:
         raise ValueError(
             f"{op}: zero points are not supported; got zero_points of type {type(zero_points).__name__}"
         )
 
 
-def _typed(call: Call, name: str, value: Any, dtype: type) -> Array:
+def _typed(call: Call, name: str, value: ArrayLike, dtype: type) -> Array:
     array = call.array(name, value)
     if array.dtype != dtype:
         raise TypeError(f"{call.op}: {name} must be {dtype.__name__}; got {array.dtype}")
     return array
 
 
-def _scales(call: Call, value: Any, shapes: list[tuple[int, ...]]) -> Array:
+def _scales(call: Call, value: ArrayLike, shapes: list[tuple[int, ...]]) -> Array:
     scales = call.floats("scales", value)
     if scales.dtype == FLOAT64:
         raise TypeError(
@@ -194,9 +214,8 @@ def _biased_nibbles(low: Array, high: Array) -> Array:
 def _block_scales(qw: QuantizedWeight, block: int) -> Array:
     """A scale for every `block` columns, which divides the group size."""
     count = ceil_div(qw.shape[1], block)
-    return _repeated(
-        home_of(qw), qw.scales(), count if qw.group_size is None else qw.group_size // block, count
-    )
+    times = count if qw.group_size is None else qw.group_size // block
+    return _repeated(home_of(qw), qw.scales(), times, count)
 
 
 def _repeated(home: Device, scales: Array, times: int, count: int) -> Array:

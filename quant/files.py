@@ -17,6 +17,7 @@ from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device, device_named
 from octavo.core.dispatch import to_host
 from octavo.core.dtypes import BFLOAT16
+from octavo.core.records import Array, ArrayLike
 from octavo.quant import checksums, layouts
 from octavo.quant.stored import contents, count_groups, home_of, permuted
 from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight, from_bytes
@@ -56,7 +57,7 @@ class Plain(NamedTuple):
 
     @classmethod
     def of(cls, qw: QuantizedWeight) -> "Plain":
-        (n, k) = qw.shape
+        n, k = qw.shape
         home = home_of(qw)
         with home.current():
             data = home.download(contents(permuted(qw, "plain")).data)
@@ -65,10 +66,12 @@ class Plain(NamedTuple):
         return cls(codes.view(np.int8) if qw.bits == 8 else codes, scales, k, qw.bits, qw.group_size)
 
     def columns(self, cols: range) -> "Plain":
+        """The part within `cols`, which must start on a group and on a byte."""
         codes, groups = _column_spans(cols, self.bits, self.group_size)
         return self._replace(codes=self.codes[:, codes], scales=self.scales[:, groups], k=len(cols))
 
     def weight(self, op: str, home: Device) -> QuantizedWeight:
+        """A copy on `home`, in the layout that it computes on."""
         with home.current():
             data = home.upload(self.codes).view(np.uint8)
             scales = home.upload(self.scales)
@@ -85,6 +88,7 @@ def _column_spans(cols: range, bits: int, group_size: int | None) -> tuple[range
 
 
 def checked_path(op: str, path: object) -> Path:
+    """A user's path, with ~ expanded."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{op}: the path must be a str or a Path; got {type(path).__name__}")
     return Path(path).expanduser()
@@ -109,7 +113,7 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
 
 
-def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
+def save(path: PathLike, tensors: Mapping[str, QuantizedWeight | ArrayLike]) -> None:
     """Write QuantizedWeights and arrays of any shape, from any device, by name, as a safetensors file.
 
     An old file is replaced only by a whole one. Checksums go with the tensors, and `load` checks them.
@@ -271,14 +275,14 @@ class TensorFile:
         )
 
 
-def load(path: PathLike, device: str = "cpu") -> dict[str, Any]:
+def load(path: PathLike, device: str = "cpu") -> dict[str, QuantizedWeight | Array]:
     """Read what `save` wrote, or any safetensors file, as QuantizedWeights and arrays on `device`.
 
     Arrays keep their shapes and dtypes. A damaged file raises a ValueError that names it and the cause.
     """
     home = device_named("load", device)
     file = TensorFile("load", path)
-    tensors = {}
+    tensors: dict[str, QuantizedWeight | Array] = {}
     with home.current():
         for name, entry in file.entries.items():
             if entry.bits is None:

@@ -15,27 +15,16 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-KERNEL_FOLDERS = ("core", "quant", "attention", "transformer")
 DIGEST_BYTES = 32
 PATIENCE = 120  # seconds to wait for a process that is compiling the same entry, and may have been suspended
 
 
 def folder_path(folder: str) -> Path:
+    """Where the sources of `octavo.<folder>` are."""
     spec = find_spec(f"octavo.{folder}")
     assert spec is not None
     assert spec.origin is not None
     return Path(spec.origin).parent
-
-
-@cache
-def sources_digest(kind: str) -> str:
-    """A digest of all that the kernels of one back end, "cpu" or "cuda", can depend on."""
-    digest = hashlib.sha256()
-    for folder in map(folder_path, KERNEL_FOLDERS):
-        for path in sorted([*folder.glob("*.py"), *folder.glob(f"{kind}/*.*")]):
-            if path.suffix in (".py", ".cu", ".cuh") and path.is_file():
-                digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()
 
 
 def _is_private(path: Path) -> bool:
@@ -62,13 +51,14 @@ def directories() -> tuple[Path, ...]:
     return (preferred,)
 
 
-def entry_name(kind: str, name: str, target: object, sources: str | None = None) -> str:
-    """Where a kernel is kept. `sources` is a digest of its source; by default, of the whole back end's."""
-    key = hashlib.sha256(repr((sources or sources_digest(kind), target)).encode()).hexdigest()[:20]
+def entry_name(kind: str, name: str, target: object, sources: str) -> str:
+    """Where a kernel is kept. `sources` is a digest of all the source that it can depend on."""
+    key = hashlib.sha256(repr((sources, target)).encode()).hexdigest()[:20]
     return f"{kind}-{key}/{name}"
 
 
 def read(entry: str) -> bytes | None:
+    """The entry's bytes, or None if it is missing or damaged."""
     for directory in directories():
         with suppress(OSError):
             data = (directory / entry).read_bytes()

@@ -24,6 +24,7 @@ def _mix(word: int, position: int) -> int:
 
 @Kernel
 def mix_words(a: FingerprintArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
+    """Add the mixed words of some runs to `total`. The last task also takes the bytes that are left over."""
     words = cast(a.data, int64)
     whole = a.size // 8
     total = 0

@@ -52,6 +52,7 @@ class ProductArgs(NamedTuple):
 def linear(
     workspace: Workspace, x: Array, weight: Packed, code: int, epilogue: Epilogue, exact: bool
 ) -> list[Step]:
+    """Stage the (m, k) activations, then multiply. Float weights are always multiplied exactly."""
     m, k = x.shape
     exact = exact or code not in (I8, I4)
     padded = round_up(k, K_UNIT["cpu"])
@@ -166,9 +167,11 @@ def _product(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Cons
 
 @Kernel
 def product_fast(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Const) -> None:
+    """Sums of int16 activations times int8 or int4 codes, scaled block by block."""
     _product(a, first, last, scratch, code, 0)
 
 
 @Kernel
 def product_exact(a: ProductArgs, first: int, last: int, scratch: Pointer, code: Const) -> None:
+    """Sums in float32 throughout."""
     _product(a, first, last, scratch, code, 1)

@@ -32,6 +32,7 @@ def permute(args: PermuteArgs, bits: int) -> list[Step]:
 
 
 def decode(args: DecodeArgs, code: int) -> list[Step]:
+    """A task is a row of the output."""
     return [Step(decode_rows[code], args, args.rows, least=1 + 4096 // (args.weight.k + 1))]
 
 
@@ -42,6 +43,7 @@ def _nibble(data: Pointer, position: int) -> int:
 
 @Kernel
 def move_elements(a: PermuteArgs, first: int, last: int, scratch: Pointer, bits: Const) -> None:
+    """Copy elements of `bits` bits from one layout to another. The target starts as zeros."""
     flip = a.source_at.biased ^ a.target_at.biased
     for block in range(first * ROW_UNIT, min(last * ROW_UNIT, a.n), ROW_UNIT):
         for start in range(0, a.k, COLUMNS):
@@ -84,6 +86,7 @@ def _gather(a: DecodeArgs, row: int, start: int, count: int, values: Pointer, co
 
 @Kernel
 def decode_rows(a: DecodeArgs, first: int, last: int, scratch: Pointer, code: Const) -> None:
+    """Write, or add to `out`, the weight's rows `ids`, or all its rows. A negative id gives zeros."""
     w = a.weight
     values = cast(scratch, float32)
     for index in range(first, last):

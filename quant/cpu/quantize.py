@@ -130,6 +130,7 @@ def _store_codes(at: Pointer, codes: Tile, bits: Const) -> None:
 
 @Kernel
 def quantize_rows(a: QuantizeArgs, first: int, last: int, scratch: Pointer, bits: Const) -> None:
+    """Write each row's scales, and its codes in the plain layout."""
     spare = scratch
     values = cast(scratch, float32) + PANEL
     row_bytes = (a.k * bits + 7) >> 3

@@ -22,6 +22,8 @@ SMALLEST = 2.0**-149
 
 
 class Staged(NamedTuple):
+    """Activations as the product reads them."""
+
     words: Ints  # (rows, stride)
     scales: Floats  # (rows, blocks)
     stride: int
@@ -57,6 +59,7 @@ def _round_block(values: Pointer, count: int, codes: Pointer) -> float:
 
 @Kernel
 def stage_rows(a: StageArgs, first: int, last: int, scratch: Pointer, exact: Const) -> None:
+    """Fill the rows first..last-1 of `staged` from those of x."""
     s = a.staged
     block = 1 << a.staged.block_bits
     for row in range(first, last):

@@ -63,6 +63,7 @@ def narrow(x: Tile, dtype: Const) -> Tile:
 
 @inline
 def widen(bits: Tile, dtype: Const) -> Tile:
+    """float32, from the uint16 bits of F16 or BF16 values."""
     if dtype == F16:
         return _widen_half(bits)
     return view(astype(bits, int32) << 16, float32)
@@ -167,12 +168,14 @@ def write_floats(at: Pointer, dtype: int, stride: int, count: int, values: Point
 
 @inline
 def read_row(matrix: Matrix, row: int, col: int, count: int, values: Pointer) -> None:
+    """`read_floats` of matrix[row, col : col + count]."""
     at = matrix.data + (row * matrix.row_stride + col * matrix.col_stride)
     read_floats(at, matrix.dtype, matrix.col_stride, count, values)
 
 
 @inline
 def write_row(matrix: Matrix, row: int, col: int, count: int, values: Pointer) -> None:
+    """`write_floats` to matrix[row, col : col + count]."""
     at = matrix.data + (row * matrix.row_stride + col * matrix.col_stride)
     write_floats(at, matrix.dtype, matrix.col_stride, count, values)
 

@@ -53,6 +53,7 @@ class _TileModel(models.PrimitiveModel):
 
 
 def pick_lanes(builder: Any, vector: Any, lanes: Iterable[int], second: Any = None) -> Any:
+    """The LLVM vector of the given lanes, which count on into `second`."""
     lanes = list(lanes)
     return builder.shuffle_vector(vector, second or vector, ir.VectorType(I32, len(lanes))(lanes))
 
@@ -205,6 +206,7 @@ def convert_half(tile: Any) -> Definition:
 
 @primitive
 def full(cols: Any, value: Any, dtype: Any) -> Definition:
+    """One row, with `value` in every column."""
     result = TileType(dtype.instance_type, 1, cols.literal_value)
     return result, lambda builder, _, number, __: result.join(
         builder, _broadcast(builder, number, value, result)
@@ -219,6 +221,7 @@ def zeros(rows: Any, cols: Any, dtype: Any) -> Definition:
 
 @primitive
 def arange(cols: Any) -> Definition:
+    """One row of int32: 0, 1, and so on."""
     result = TileType(types.int32, 1, cols.literal_value)
     return result, lambda builder, _: result.join(builder, [result.vector(list(range(result.cols)))])
 
@@ -244,6 +247,7 @@ def load(pointer: Any, cols: Any) -> Definition:
 
 @primitive
 def load_rows(pointer: Any, stride: Any, rows: Any, cols: Any) -> Definition:
+    """A (rows, cols) tile whose rows lie `stride` elements apart."""
     result = TileType(pointer.dtype, rows.literal_value, cols.literal_value)
     return result, lambda builder, at, step, *_: result.join(builder, _load_rows(builder, at, step, result))
 
@@ -291,12 +295,14 @@ def _store_rows(builder: Any, pointer: Any, stride: Any, kind: TileType, value: 
 
 @primitive
 def store(pointer: Any, tile: Any) -> Definition:
+    """Write a tile of one row."""
     assert (pointer.dtype, 1) == (tile.dtype, tile.rows)
     return types.void, lambda builder, at, value: _store_rows(builder, at, I64(0), tile, value)
 
 
 @primitive
 def store_rows(pointer: Any, stride: Any, tile: Any) -> Definition:
+    """Write a tile's rows `stride` elements apart."""
     assert pointer.dtype == tile.dtype
     return types.void, lambda builder, at, step, value: _store_rows(builder, at, step, tile, value)
 
