@@ -80,11 +80,8 @@ def test_a_checkout_imports_without_being_installed():
     assert Path(where.strip()).samefile(ROOT / "attention/cuda/__init__.py")
 
 
-def signatures():
-    def spelled(name, function):
-        parameters = inspect.signature(function).parameters.values()
-        return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-
+def public_names():
+    """(name, value) for every promised function, class, method and property."""
     from octavo.transformer.cache import StackCache
 
     public = {
@@ -94,14 +91,31 @@ def signatures():
         for name in found.__all__
     }
     for name, value in {**public, "new_cache()": StackCache}.items():
-        if name not in ("octavo.Model", "octavo.QuantizedWeight", "new_cache()"):  # made by functions
-            yield spelled(name, value)
+        yield name, value
         ours = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("octavo")]
         for member in sorted(
             {key for kind in ours for key in vars(kind) if key == "__call__" or key[0] != "_"}
         ):
-            found = getattr(value, member)
-            yield spelled(f"{name}.{member}", found) if callable(found) else f"{name}.{member}"
+            yield f"{name}.{member}", getattr(value, member)
+
+
+def signatures():
+    for name, value in public_names():
+        if not callable(value):
+            yield name
+        elif name not in ("octavo.Model", "octavo.QuantizedWeight", "new_cache()"):  # made by functions
+            parameters = inspect.signature(value).parameters.values()
+            yield name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def test_every_public_name_has_a_docstring():
+    def documented(value):
+        made_up = inspect.isclass(value) and (value.__doc__ or "").startswith(
+            f"{value.__name__}("
+        )  # a dataclass's
+        return bool(value.__doc__) and not made_up
+
+    assert [name for name, value in public_names() if not documented(value)] == []
 
 
 def test_the_public_signatures_are_pinned():
