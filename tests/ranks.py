@@ -2,11 +2,13 @@
 
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations, product
 from pathlib import Path
 
@@ -157,17 +159,31 @@ def _in_pieces(model, ids):
     return np.concatenate([model.logits(part, cache=cache) for part in np.split(ids, [len(ids) - 2, -1])])
 
 
-def match_one_rank(cases, degrees, ids):
-    """Pipelines give one rank's bits. Tensor splits are within 1e-3 when exact, or else close in KL."""
+def _prompts(ids):
+    return [ids[:9], ids[:1], ids[3:5]]
+
+
+def save_one_ranks_results(path, cases, ids):
+    """What `match_one_rank` compares with. Every rank of every job would otherwise work it out again."""
+    results = []
     for (folder, options), precise in product(cases, (EXACT, {})):
         alone = ov.load_model(folder, **options, **precise)
-        want, prompts = alone.logits(ids), [ids[:9], ids[:1], ids[3:5]]
+        answers = alone.generate(_prompts(ids), 3)
+        results.append((folder, options, precise, alone.nbytes, alone.logits(ids), answers))
+    path.write_bytes(pickle.dumps((ids, results)))
+    return path
+
+
+def match_one_rank(path, degrees):
+    """Pipelines give one rank's bits. Tensor splits are within 1e-3 when exact, or else close in KL."""
+    ids, results = pickle.loads(Path(path).read_bytes())
+    for folder, options, precise, nbytes, want, answers in results:
         for tensor, pipeline in degrees:
             model = ov.load_model(
                 folder, tensor_parallel=tensor, pipeline_parallel=pipeline, **options, **precise
             )
             got = model.logits(ids)
-            assert model.nbytes < alone.nbytes
+            assert model.nbytes < nbytes
             assert_same_bits(_in_pieces(model, ids), got)
             if job().rank == 0:
                 print(folder, precise, tensor, pipeline, np.abs(got - want).max(), mean_kl(want, got))
@@ -178,7 +194,7 @@ def match_one_rank(cases, degrees, ids):
             else:
                 assert mean_kl(want, got) <= 1e-4
             if tensor == 1 or precise:
-                assert model.generate(prompts, 3) == alone.generate(prompts, 3)
+                assert model.generate(_prompts(ids), 3) == answers
 
 
 def serve_together(folder, tensor, pipeline):
@@ -193,6 +209,27 @@ def serve_together(folder, tensor, pipeline):
     assert MPI.COMM_WORLD.allgather(unseeded) == [unseeded] * job().size
     with ov.Executor(model, max_batch=2, chunk=64).prepare() as executor:
         assert executor.run(prompts, 6) == model.generate(prompts, 6)
+
+
+def share_among_threads(folder):
+    """Threads that make the same call all get the answer. Calls in different orders raise on every rank."""
+    import pytest
+
+    model = ov.load_model(folder, tensor_parallel=2)
+    other = ov.load_model(folder, tensor_parallel=2, bits=4)
+    calls = [lambda _: model.generate([1, 2], 6, stop_at_eos=False), lambda _: model.logits([1, 2]).tobytes()]
+    with ThreadPoolExecutor(3) as pool:
+        for call in calls:
+            assert list(pool.map(call, range(9))) == [call(0)] * 9
+    streams = [model.stream([token], 4, stop_at_eos=False) for token in (1, 2)]
+    for pair in (
+        calls,
+        [lambda _, s=s: next(s) for s in streams],
+        [calls[1], lambda _: other.logits([1, 2])],
+    ):
+        with pytest.raises(RuntimeError, match="their threads, must make calls in one order"):
+            pair[job().rank](0)
+    assert list(model.stream([1, 2], 6, stop_at_eos=False)) == calls[0](0)
 
 
 def read_only_own_slices(folder, tensor, pipeline):

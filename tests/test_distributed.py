@@ -52,9 +52,8 @@ def test_a_wrong_block_ends_the_job():
     assert "rank 1's block must have shape (2,)" in done.stderr
 
 
-@pytest.mark.guarded
-@pytest.mark.parametrize("size", DEGREES)
-def test_uneven_models_match_one_rank(uneven, saved, size):
+@pytest.fixture(scope="module")
+def uneven_results(uneven, saved, tmp_path_factory):
     cases = [
         (uneven, {"group_size": 128}),
         (uneven, {"group_size": None, "bits": 4}),
@@ -62,21 +61,36 @@ def test_uneven_models_match_one_rank(uneven, saved, size):
         (tiny("gpt2", n_layer=4, n_head=3, n_embd=96, shard="200KB"), {"group_size": 32}),
         (tiny("qwen3", num_hidden_layers=4, tie_word_embeddings=True, stored="bfloat16"), {"bits": None}),
     ]
-    succeed(size, ranks.match_one_rank, cases, DEGREES[size], some_ids(21))
+    return ranks.save_one_ranks_results(tmp_path_factory.mktemp("one-rank") / "results", cases, some_ids(21))
+
+
+@pytest.mark.guarded
+@pytest.mark.parametrize("size", DEGREES)
+def test_uneven_models_match_one_rank(uneven_results, size):
+    succeed(size, ranks.match_one_rank, uneven_results, DEGREES[size])
 
 
 @pytest.mark.model
-@pytest.mark.parametrize(("size", "degrees"), [(2, DEGREES[2]), (3, DEGREES[3]), (4, [(2, 2)])])
-def test_smollm_matches_one_rank(tmp_path, size, degrees):
-    model = SMOLLM
-    if size > 2:  # a float checkpoint on two ranks, and a quantized one on more
-        model = tmp_path
+@pytest.mark.parametrize(
+    ("quantized", "jobs"),
+    [(False, {2: DEGREES[2]}), (True, {3: DEGREES[3], 4: [(2, 2)]})],
+    ids=["float", "saved"],
+)
+def test_smollm_matches_one_rank(tmp_path, quantized, jobs):
+    model = tmp_path / "model" if quantized else SMOLLM
+    if quantized:
         assert main(["quantize", SMOLLM, str(model)]) == 0
-    succeed(size, ranks.match_one_rank, [(model, {})], degrees, reference_ids(SMOLLM, 24))
+    results = ranks.save_one_ranks_results(tmp_path / "results", [(model, {})], reference_ids(SMOLLM, 24))
+    for size, degrees in jobs.items():
+        succeed(size, ranks.match_one_rank, results, degrees)
 
 
 def test_ranks_sample_alike_and_hold_what_the_plan_says(uneven):
     succeed(4, ranks.serve_together, uneven, 2, 2)
+
+
+def test_threads_take_turns_with_a_model():
+    succeed(2, ranks.share_among_threads, tiny())
 
 
 def test_pipeline_stages_overlap(uneven):

@@ -3,9 +3,11 @@
 import os
 import threading
 import weakref
+import zlib
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
+from itertools import count, repeat
 
 from octavo.checkpoints.recipe import Recipe
 from octavo.checkpoints.text import Vocabulary
@@ -88,6 +90,13 @@ class Engine:
         if self._process != os.getpid() and (self.device is not CPU or self.links is not None):
             raise RuntimeError(f"{op}: CUDA and MPI do not survive a fork; start processes with 'spawn'")
 
+    def turn(self, op: str, call: str | None = None) -> AbstractContextManager[None]:
+        """Hold this around all that involves other ranks. `call` says more than `op` about what is done."""
+        if self.links is None:
+            return nullcontext()
+        self.check_process(op)
+        return self.links.turn(op, call or op)
+
     def placed(self, op: str) -> Network:
         """The network, on the model's device."""
         self.check_process(op)
@@ -127,15 +136,18 @@ class Engine:
         network.load_kernels(op, cache, telling_shapes(kind, tokens, limits.rows, limits.capacity, searches))
 
     def finish(self, op: str, requests: list[Request]) -> None:
-        """Run requests to their ends, on this thread."""
+        """Run requests to their ends, on this thread, which has the `turn`."""
         session = self._open(op, requests)
-        with session.lock, closing(self._events(op, session)) as events:
+        with session.lock, closing(self._events(op, session, repeat(nullcontext()))) as events:
             for _ in events:
                 pass
 
     def events(self, op: str, requests: list[Request]) -> Iterator[Event]:
         """The events of requests. Passes run as they are asked for; dropping them cancels the rest."""
-        yield from self._events(op, self._open(op, requests))
+        asked = "" if self.links is None else repr([(r.prompt, r.options) for r in requests])
+        stream = f"stream {zlib.crc32(asked.encode()):08x}"
+        turns = (self.turn(op, f"step {step} of {stream}") for step in count())
+        yield from self._events(op, self._open(op, requests), turns)
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -154,10 +166,12 @@ class Engine:
             self._sessions.add(session)
             return session
 
-    def _events(self, op: str, session: _Session) -> Generator[Event, None, None]:
+    def _events(
+        self, op: str, session: _Session, turns: Iterator[AbstractContextManager[None]]
+    ) -> Generator[Event, None, None]:
         try:
-            while True:
-                with session.lock:
+            for turn in turns:
+                with turn, session.lock:
                     if session.scheduler is None:
                         raise RuntimeError(f"{op}: the model's executor was detached during this call")
                     events = next(session.steps, None)

@@ -130,14 +130,15 @@ class Executor:
         """`Model.generate` on the prepared cache. Any number of threads may call it, beside `submit`."""
         op = "run"
         requests = self._ready(op)
-        order = self._order(op, requests, prompt, options_from(op, max_new_tokens, options))
-        if self._engine.links is None:
-            for _ in _queued(op, requests, order):
-                pass
-        else:  # every rank must batch alike, so no thread may decide
-            with self._engine.lock:
-                for _ in requests.scheduler.run(order.requests):
+        with self._engine.turn(op):
+            order = self._order(op, requests, prompt, options_from(op, max_new_tokens, options))
+            if self._engine.links is None:
+                for _ in _queued(op, requests, order):
                     pass
+            else:  # every rank must batch alike, so no thread may decide
+                with self._engine.lock:
+                    for _ in requests.scheduler.run(order.requests):
+                        pass
         return order.result()
 
     def stream(

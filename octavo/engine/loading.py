@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,11 +106,8 @@ def load_model(
             "head": "head" in checkpoint.tensors,
         }
 
-    checkpoint, vocabulary, recipe, partition, home = (
-        open_files() if ranks == 1 else world().agree(op, open_files, summary)
-    )
-
     def read_weights() -> Weights:
+        checkpoint, _, recipe, partition, home = opened
         tensors = checkpoint.tensors
         names = [name for name in tensors if partition.holds(name, "head" not in tensors)]
         label = "quantizing" if recipe.bits and not checkpoint.saved else "loading"
@@ -121,10 +119,12 @@ def load_model(
             home.release()  # what the floats passed through, on the device and in pinned memory
         return weights
 
-    weights = read_weights() if ranks == 1 else world().agree(op, read_weights)
-    links = None if ranks == 1 else Links(partition, checkpoint.tensors)
-    network = Network(partition, weights, home, precision, cache_dtype, links)
-    return Model(Engine(network, home, vocabulary, recipe))
+    with nullcontext() if ranks == 1 else world().turn(op, op):
+        opened: _Opened = open_files() if ranks == 1 else world().agree(op, open_files, summary)
+        weights = read_weights() if ranks == 1 else world().agree(op, read_weights)
+        links = None if ranks == 1 else Links(opened.partition, opened.checkpoint.tensors)
+        network = Network(opened.partition, weights, opened.home, precision, cache_dtype, links)
+    return Model(Engine(network, opened.home, opened.vocabulary, opened.recipe))
 
 
 def build_model(

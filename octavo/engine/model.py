@@ -94,10 +94,11 @@ class Model:
             (index, tokens, _), used = found
             return {"ids": hash(tuple(tokens)), "the length": int(used.lengths[index]) + len(tokens)}
 
-        segment, used = (
-            checked() if network.links is None else network.links.world.agree(op, checked, summary)
-        )
-        return network.logits(op, used, [segment])
+        with self._engine.turn(op):
+            segment, used = (
+                checked() if network.links is None else network.links.world.agree(op, checked, summary)
+            )
+            return network.logits(op, used, [segment])
 
     @overload
     def generate(self, prompt: str, max_new_tokens: int = ..., **options: Unpack[Keywords]) -> str: ...
@@ -130,8 +131,9 @@ class Model:
         """
         op = "generate"
         options = Options(max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos)
-        order = self._engine.order(op, prompt, options)
-        self._engine.finish(op, order.requests)
+        with self._engine.turn(op):
+            order = self._engine.order(op, prompt, options)
+            self._engine.finish(op, order.requests)
         return order.result()
 
     def stream(
@@ -153,7 +155,8 @@ class Model:
         op = "stream"
         self._engine.placed(op)
         options = Options(max_new_tokens, temperature, top_k, top_p, seed, chat, stop_at_eos)
-        order = self._engine.order(op, prompt, options)
+        with self._engine.turn(op):
+            order = self._engine.order(op, prompt, options)
         return order.pieces(self._engine.events(op, order.requests))
 
     def __repr__(self) -> str:

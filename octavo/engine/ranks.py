@@ -1,7 +1,9 @@
 """One rank's links to the others. A model on a single rank has none, and never imports MPI."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from itertools import count
 
 import numpy as np
 
@@ -30,14 +32,21 @@ def join_ranks(op: str, tensor_parallel: int, pipeline_parallel: int) -> tuple[i
 
 
 class Links:
+    _models = count()  # ranks load their models in one order, so they number them alike
+
     def __init__(self, partition: Partition, tensors: dict[str, Tensor]) -> None:
         self.partition = partition
+        self._model = next(self._models)
         self.world, self.pipeline = world(), self._line(PIPELINE_AXIS)
         self._line(TENSOR_AXIS)  # groups are made together, while every rank is here
         self._embedded = partition.product(tensors["embed"], transposed=False)
         (self._summed,) = {_owed(partition.product(tensors[f"layers.0.{name}"])) for name in ("out", "down")}
         head = tensors.get("head", tensors["embed"])
         self._vocab, self._logits = head.parts[0].rows, partition.product(head)
+
+    def turn(self, op: str, call: str) -> AbstractContextManager[None]:
+        """`Group.turn`, for a call of this model."""
+        return self.world.turn(op, f"{call} on model {self._model}")
 
     def _line(self, axis: int) -> Group:
         return group(self.partition.mesh.peers(self.partition.rank, axis))

@@ -60,6 +60,7 @@ class Request:
     def __init__(
         self, op: str, architecture: Architecture, vocabulary: Vocabulary, prompt: Prompt, options: Options
     ) -> None:
+        self.options = options
         self.limit = checks.integer(op, "max_new_tokens", options.max_new_tokens)
         self.sampler = Sampler(op, options.temperature, options.top_k, options.top_p, options.seed)
         self._stops = vocabulary.stops if checks.flag(op, "stop_at_eos", options.stop_at_eos) else set()

@@ -6,7 +6,8 @@ then depend on its batch. On GPUs of their own, ranks use NCCL for the transfers
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial, reduce
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -129,6 +130,22 @@ class Group:
                         f"{value} on rank {self.ranks[0]}, {other} on rank {rank}"
                     )
         return result
+
+    @contextmanager
+    def turn(self, op: str, call: str) -> Iterator[None]:
+        """A call on all members, during which this rank's other threads wait with theirs.
+
+        Threads may get their turns in another order on another rank, so the members first compare `call`.
+        """
+        with self._job.lock:
+            calls = self.exchange(call)
+            for rank, other in zip(self.ranks, calls, strict=True):
+                if other != calls[0]:
+                    raise RuntimeError(
+                        f"{op}: ranks, and their threads, must make calls in one order; "
+                        f"rank {self.ranks[0]} came to {calls[0]}, and rank {rank} to {other}"
+                    )
+            yield
 
     def connect(self, device: Device) -> None:
         """Set up NCCL for `device`, if every member has it and a GPU of its own. All members call this."""

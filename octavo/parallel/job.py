@@ -7,6 +7,7 @@ An uncaught exception aborts the job. A rank that exits says goodbye, and one le
 import atexit
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection
 from functools import cache
@@ -35,6 +36,7 @@ class Job:
         self.rank: int = self.world.Get_rank()
         self.size: int = self.world.Get_size()
         self.local_rank = self.world.Split_type(MPI.COMM_TYPE_SHARED).Get_rank()
+        self.lock = threading.RLock()  # held by the one thread that may be in a call on several ranks
         self._farewells = MPI.COMM_WORLD.Dup()
         self._left: set[int] = set()
         self._report = sys.excepthook

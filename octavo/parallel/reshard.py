@@ -31,9 +31,10 @@ def reshard(
     members = tuple(sorted({*source.mesh.process_ids, *target.mesh.process_ids}))
     if rank not in members:
         return None
-    everyone = group(members)
+    with job().lock:
+        everyone = group(members)
     holds = rank in source.mesh.process_ids
-    with Call(op) as call:
+    with everyone.turn(op, op), Call(op) as call:
 
         def own_block() -> Array:
             if not holds:
