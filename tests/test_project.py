@@ -110,10 +110,10 @@ def signatures():
 
 def test_every_public_name_has_a_docstring():
     def documented(value):
-        made_up = inspect.isclass(value) and (value.__doc__ or "").startswith(
-            f"{value.__name__}("
-        )  # a dataclass's
-        return bool(value.__doc__) and not made_up
+        if inspect.isclass(value):  # a dataclass without one is given its signature
+            return value.__doc__ and not value.__doc__.startswith(f"{value.__name__}(")
+        is_field = not (callable(value) or isinstance(value, property))  # which its class describes
+        return is_field or value.__doc__
 
     assert [name for name, value in public_names() if not documented(value)] == []
 

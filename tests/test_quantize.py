@@ -159,7 +159,12 @@ def test_every_16_bit_float_is_read_and_written_exactly(backend):
             for source, target in cases:
                 cache = ov.KVCache(1, 1, 256, source.shape[1], dtype=target, device=backend.device)
                 cache.append(backend.put(source), backend.put(source))
-                assert_same_bits(backend.get(cache.read(0)[0]), source[0].astype(target))
+                keys, stored = map(backend.get, cache.read(0))
+                want = source[0].astype(target)
+                assert_same_bits(stored, want)
+                held = np.isfinite(want.astype(np.float32))
+                assert_same_bits(keys[held], want[held])
+                assert np.isnan(keys[~held].astype(np.float32)).all()  # a key is never infinite
 
 
 @pytest.mark.parametrize("bits", [8, 4])

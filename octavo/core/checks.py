@@ -31,8 +31,11 @@ def real(op: str, name: str, value: Any, least: float = -FLOAT32_MAX, most: floa
     """`value` as a Python float from `least` to `most`, which float32 can hold."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number; got {value!r}")
-    too_long = isinstance(value, numbers.Rational) and abs(int(value)) > FLOAT32_MAX  # even for `float`
-    if too_long or not abs(float(value)) <= FLOAT32_MAX:
+    try:
+        finite = abs(float(value)) <= FLOAT32_MAX
+    except OverflowError:  # an integer that no float can hold
+        finite = False
+    if not finite:
         raise ValueError(f"{op}: {name} must be finite in float32; got {_shown(value)}")
     if not least <= float(value) <= most:
         rule = f"at least {least:g}" if float(value) < least else f"at most {most:g}"
