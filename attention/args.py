@@ -1,6 +1,7 @@
 """The argument records that both back ends share. `cuda/args.cuh` mirrors them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,12 +27,24 @@ ROW, START, QUERIES, KEYS, NEW, Q_POSITION, K_POSITION = range(FIELDS := len(Lin
 
 # An int8 cache keeps four 32-bit words for each token and head. An outlier is a float32 whose low byte is
 # replaced by its channel; that channel's code is 0.
-K_SCALE, OUTLIERS, V_SCALE, META_WORDS = 0, 1, 3, 4
+K_SCALE = 0
+OUTLIERS = 1
+V_SCALE = 3
+META_WORDS = 4
 
 
-def sequence_table(row: Any, queries: Any, keys: np.ndarray, new: Any, position: Any) -> np.ndarray:
+Column: TypeAlias = int | Sequence[int] | np.ndarray  # a value for each sequence, or one for all
+
+
+def sequence_table(
+    row: Column, queries: Column, keys: np.ndarray, new: Column, position: Column
+) -> np.ndarray:
+    """A `Line` for each of `keys`, as (sequences, FIELDS). Each starts at token 0."""
     table = np.zeros((len(keys), FIELDS), np.int32)
-    table[:, ROW], table[:, QUERIES], table[:, KEYS], table[:, NEW] = row, queries, keys, new
+    table[:, ROW] = row
+    table[:, QUERIES] = queries
+    table[:, KEYS] = keys
+    table[:, NEW] = new
     table[:, Q_POSITION] = table[:, K_POSITION] = position
     return table
 

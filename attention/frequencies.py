@@ -42,7 +42,8 @@ def frequencies(
         return base, 1.0
 
     # Each scaling slows some pairs by the factor, and blends into those that it keeps.
-    kept, gain = np.zeros_like(base), 1.0
+    kept = np.zeros_like(base)
+    gain = 1.0
     if kind == "llama3":
         if p["high_freq_factor"] <= p["low_freq_factor"]:
             raise ValueError(
@@ -65,10 +66,13 @@ def _yarn(dim: int, theta: float, p: dict[str, float], truncate: bool) -> tuple[
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * max(math.log(p["factor"]), 0)
 
-    low, high = pair_that_turns(p.get("beta_fast", 32)), pair_that_turns(p.get("beta_slow", 1))
+    low = pair_that_turns(p.get("beta_fast", 32))
+    high = pair_that_turns(p.get("beta_slow", 1))
     if truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, dim - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, dim - 1)
     both = "mscale" in p and "mscale_all_dim" in p
     gain = magnitude(p["mscale"]) / magnitude(p["mscale_all_dim"]) if both else magnitude(1)
     return 1 - (np.arange(dim // 2) - low) / (high - low or 1e-3), p.get("attention_factor", gain)

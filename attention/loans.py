@@ -6,7 +6,7 @@ import numpy as np
 
 from octavo.core.cpu.memory import address
 from octavo.core.dispatch import Call
-from octavo.core.records import Array
+from octavo.core.records import ArrayLike
 
 
 class Loan:
@@ -15,7 +15,7 @@ class Loan:
     A view keeps the array alive, but not its memory: PyTorch's `resize_` and `set_` free that under any view.
     """
 
-    def __init__(self, name: str, source: Array) -> None:
+    def __init__(self, name: str, source: ArrayLike) -> None:
         self._name = name
         self._source = source
         self._place = self._locate()

@@ -49,11 +49,16 @@ def cache_state(cache: object, cache_lengths: object) -> tuple[object, object]:
     if type(cache) is not KVCache:
         return cache_lengths, None
     if cache_lengths is None:
-        return None, max(rows_of(cache).lengths.tolist(), default=0).bit_length()
+        return None, _magnitude(rows_of(cache).lengths)
     if is_plain_vector(cache_lengths):
-        return Literal(len(cache_lengths)), max(cache_lengths.tolist(), default=0).bit_length()
+        return Literal(len(cache_lengths)), _magnitude(cache_lengths)
     pages = rows_of(cache).pages
     return cache_lengths, pages.source if isinstance(pages, CallerPages) else None
+
+
+def _magnitude(lengths: np.ndarray) -> int:
+    """The keys for which a step of one token after `lengths` is planned."""
+    return rounded_keys(max(lengths.tolist(), default=0) + 1)
 
 
 class Advance:

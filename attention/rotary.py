@@ -15,7 +15,7 @@ from octavo.core.device import Device, Shape
 from octavo.core.dispatch import Call, host_integers, to_host
 from octavo.core.dtypes import FLOATS
 from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
-from octavo.core.records import Array, heads
+from octavo.core.records import Array, ArrayLike, heads
 from octavo.core.repeat import describe_with
 
 MAX_POSITION = 2**31 - 1
@@ -49,10 +49,11 @@ class Rotary:
         self._forget_tables()
 
     @classmethod
-    def from_tables(cls, cos: Array, sin: Array, *, interleaved: bool = False) -> Self:
+    def from_tables(cls, cos: ArrayLike, sin: ArrayLike, *, interleaved: bool = False) -> Self:
         """Use the caller's angles: `cos` and `sin` are (positions, dim / 2), and are copied."""
         op = "Rotary.from_tables"
-        cos, sin = to_host(op, "cos", cos), to_host(op, "sin", sin)
+        cos = to_host(op, "cos", cos)
+        sin = to_host(op, "sin", sin)
         if cos.dtype not in FLOATS or sin.dtype not in FLOATS:
             raise TypeError(f"{op}: cos and sin must be floats; got {cos.dtype} and {sin.dtype}")
         if cos.ndim != 2 or cos.shape != sin.shape:
@@ -68,7 +69,9 @@ class Rotary:
         """The channels of a head that are rotated."""
         return self._dim
 
-    def __call__(self, x: Array, positions: IntegersLike, *, max_position: int | None = None) -> Array:
+    def __call__(
+        self, x: ArrayLike, positions: IntegersLike, *, max_position: int | None = None
+    ) -> ArrayLike:
         """A rotated copy of x, which holds floats as (..., tokens, heads, head_dim) or (tokens, head_dim).
 
         `positions` are integers that broadcast against the axes up to `tokens`, and none may exceed

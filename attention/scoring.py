@@ -1,17 +1,18 @@
 """Validation of the options that turn a dot product into a logit."""
 
-from typing import Any
-
 import numpy as np
 
 from octavo.attention.args import Scoring
 from octavo.core import checks
 from octavo.core.dispatch import Call
 from octavo.core.dtypes import FLOATS
-from octavo.core.records import NO_HEADS, Array, Heads, heads
+from octavo.core.records import NO_HEADS, Array, ArrayLike, Heads, heads
 
 
-def plain_scoring(op: str, head_dim: int, scale: Any, softcap: Any, causal: Any, window: Any) -> Scoring:
+def plain_scoring(
+    op: str, head_dim: int, scale: float | None, softcap: float | None, causal: bool, window: int | None
+) -> Scoring:
+    """The options that are numbers or flags, checked."""
     causal = checks.flag(op, "causal", causal)
     if window is not None and not causal:
         raise ValueError(f"{op}: window needs causal=True")
@@ -24,8 +25,14 @@ def plain_scoring(op: str, head_dim: int, scale: Any, softcap: Any, causal: Any,
 
 
 def with_head_terms(
-    call: Call, scoring: Scoring, batch: int, n_heads: int, alibi_slopes: Any, sinks: Any
+    call: Call,
+    scoring: Scoring,
+    batch: int,
+    n_heads: int,
+    alibi_slopes: ArrayLike | None,
+    sinks: ArrayLike | None,
 ) -> Scoring:
+    """`scoring` with the arrays that have a term for each head, as contiguous float32."""
     if alibi_slopes is not None:
         slopes = call.floats("alibi_slopes", alibi_slopes)
         if slopes.shape not in ((n_heads,), (batch, n_heads)):
@@ -43,7 +50,9 @@ def _float32(array: Array) -> Array:
     return array.astype(np.float32, order="C", copy=False)
 
 
-def checked_mask(call: Call, mask: Any, shape: tuple[int, int, int, int], wider: bool = False) -> Heads:
+def checked_mask(
+    call: Call, mask: ArrayLike | None, shape: tuple[int, int, int, int], wider: bool = False
+) -> Heads:
     """A mask that broadcasts to (batch, n_heads, queries, keys); if `wider`, it may have spare keys."""
     if mask is None:
         return NO_HEADS

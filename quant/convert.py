@@ -1,15 +1,14 @@
 """Into and out of the quantized form: `quantize`, `permute`, `dequantize` and `embedding`."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 from octavo.core import checks
 from octavo.core.device import Device
 from octavo.core.dispatch import Call, host_integers
 from octavo.core.dtypes import CODES, DType, dtype_named
 from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
-from octavo.core.records import Array, matrix
+from octavo.core.records import Array, ArrayLike, matrix
 from octavo.quant import layouts
 from octavo.quant.args import NEAREST, SEARCH, TRIALS, QuantizeArgs
 from octavo.quant.kernels import kernels_for
@@ -20,7 +19,7 @@ FLOAT_NAMES = ("float32", "float16", "bfloat16")
 
 
 def quantize(
-    w: Array, bits: int = 8, group_size: int | None = None, *, scale_dtype: Any = "float32"
+    w: ArrayLike, bits: int = 8, group_size: int | None = None, *, scale_dtype: DTypeLike = "float32"
 ) -> QuantizedWeight:
     """Quantize an (n, k) float matrix symmetrically, with a scale per row or per `group_size` columns.
 
@@ -81,7 +80,7 @@ def dequantize(qw: QuantizedWeight) -> Array:
         return out
 
 
-def embedding(ids: IntegersLike, qw: QuantizedWeight) -> Array:
+def embedding(ids: IntegersLike, qw: QuantizedWeight) -> ArrayLike:
     """`dequantize(qw)[ids]` as float32, decoding only those rows. `ids` is an int, a list or an array.
 
     An id outside the table raises. In a CUDA graph, where the host cannot see the ids, it gives a row of NaN.

@@ -13,6 +13,7 @@ from octavo.core.plans import eager_plans
 from tests import oracles
 from tests.attending import F16, F32, normal, tolerance
 from tests.compare import assert_same_bits, assert_within
+from tests.emulator.tensors import Torch
 from tests.keys import assert_every_argument_is_in_the_key, count_replays
 
 
@@ -171,6 +172,26 @@ def test_a_replay_copies_a_shared_page_before_it_writes(backend, rng, replays):
     assert replays
     for row in range(2):
         assert_same_bits(backend.get(cache.read(row)[0]), tokens[row])
+
+
+@pytest.mark.cuda
+def test_a_replay_takes_and_copies_pages_on_pytorchs_stream(cuda, rng, monkeypatch):
+    if not cuda.small:
+        pytest.skip("this needs the mock driver, which holds back the work of other streams")
+    pytorch, replays = Torch(cuda.cupy, monkeypatch), count_replays(monkeypatch)
+    cache, twin = (ov.KVCache(2, 1, 8, 8, dtype=F32, page_size=2, device=d) for d in (cuda.device, "cpu"))
+    tokens = normal(rng, 6, 2, 1, 1, 8)
+    uploaded = cuda.put(tokens)
+    with pytorch.stream(pytorch.new_stream()):
+        results, wanted = [], []
+        for step, (tensor, x) in enumerate(zip([*map(pytorch.put, uploaded)], tokens, strict=True)):
+            if step == 3:
+                cache.fork(0, 1)
+                twin.fork(0, 1)
+            results.append(ov.fused_attention(tensor, tensor, tensor, cache=cache))
+            wanted.append(ov.fused_attention(x, x, x, cache=twin))
+        assert_within([pytorch.get(result) for result in results], wanted, 1e-5)
+    assert len(replays) == 2 * 5  # on each device, every call but the first
 
 
 def test_a_replay_refuses_new_tokens_that_lie_in_a_wrapped_cache(backend, replays):

@@ -6,6 +6,7 @@ import pytest
 import octavo as ov
 from tests.attending import F32, normal
 from tests.compare import assert_same_bits, assert_within
+from tests.emulator.tensors import Torch
 
 pytestmark = pytest.mark.cuda
 
@@ -113,6 +114,36 @@ def test_a_decode_step_in_a_torch_graph(cuda, paged):
     with torch.cuda.graph(graph):
         logits = captured.step(ids, lengths)
     follow(put, lambda x: x.cpu().numpy(), captured, eager, ids, lengths, graph.replay, logits, 1e-2)
+
+
+def test_tensors_in_a_global_capture_over_the_mock_driver(cuda, rng, monkeypatch):
+    """Without a GPU, this is what runs PyTorch's side of a capture."""
+    if not cuda.small:
+        pytest.skip("a real GPU is in use")
+    pytorch = Torch(cuda.cupy, monkeypatch)
+    weights, rope = normal(rng, VOCAB, 16), ov.Rotary(16)
+
+    def put(array):
+        return pytorch.put(cuda.put(array))
+
+    def step(ids, positions, table, cache, lengths):
+        x = ov.embedding(ids, table)
+        turned = rope(x, positions, max_position=7)
+        return ov.fused_attention(x, turned, x, cache=cache, rope=rope, cache_lengths=lengths)
+
+    on_cpu = ov.quantize(weights), ov.KVCache(2, 1, 16, 8, dtype=F32), None
+    pools = [put(np.zeros((4, 4, 1, 16), F32)) for _ in range(2)]
+    cache = ov.KVCache.wrap(*pools, 0, block_table=put(np.array([[3, 0], [1, 2]])))
+    ids, positions, lengths = (put(np.zeros(shape, np.int64)) for shape in ((2, 1, 1), (2, 1), 2))
+    arguments = ids, positions, on_cpu[0].to(cuda.device), cache, lengths
+    pytorch.get(step(*arguments))
+    replay, out = pytorch.graph(lambda: step(*arguments))
+    for position in range(6):
+        tokens = rng.integers(0, VOCAB, (2, 1, 1))
+        pytorch.view(ids)[...] = cuda.put(tokens)
+        pytorch.view(positions)[...] = pytorch.view(lengths)[...] = position
+        replay()
+        assert_within(pytorch.get(out), step(tokens, position, *on_cpu), 1e-5)
 
 
 def test_one_graph_serves_any_cut_of_a_packed_batch(cuda, rng):

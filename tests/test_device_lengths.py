@@ -4,10 +4,13 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import octavo as ov
 from tests import oracles
 from tests.attending import F16, F32, attention, normal, tolerance
+from tests.backends import CpuBackend
 from tests.compare import assert_same_bits, assert_within
 
 PAGES = np.array([[5, 2, 7], [0, 4, -1], [6, -1, -1]])  # of 4 tokens, in a pool of 8
@@ -190,3 +193,52 @@ def test_what_the_host_can_see_is_refused_everywhere(backend, options, message):
     cache = ov.KVCache(2, 1, 8, 8, page_size=options.pop("page_size", None), device=backend.device)
     with pytest.raises((ValueError, TypeError), match=message):
         attention(backend, *np.zeros((3, 2, 3, 1, 8), F32), **{"cache": cache, **options})
+
+
+@pytest.mark.cuda
+@given(st.integers(0, 2**32 - 1))
+def test_the_gpu_accepts_and_refuses_what_the_cpu_does(cuda, seed):
+    """Random lengths and pages, some of them bad. The emulator also checks every access."""
+    rng = np.random.default_rng(seed)
+    batch, tokens, page_size = rng.integers(1, 4), rng.choice([1, 5, 20]), rng.choice([1, 3, 16])
+    width, dtype = -(-40 // page_size), rng.choice([F32, F16])
+
+    def spoiled(values):
+        if rng.random() < 0.2:
+            values.flat[rng.integers(values.size)] = rng.choice([-1, 0, 2, 39, 41, 1000, -(2**31), 2**31 - 1])
+        return values
+
+    counts = rng.integers(0, tokens + 1, batch)
+    options = {"cache_lengths": spoiled(rng.integers(0, 21, batch)), "rope": ov.Rotary(8)}
+    options["rows"] = spoiled(rng.permutation(3)[:batch])
+    options["window"] = rng.choice([None, 4])
+    options["max_kv_length"] = rng.choice([None, None, 24])
+    q, (k, v) = (
+        normal(rng, batch, tokens, 2, 16, dtype=dtype),
+        normal(rng, 2, batch, tokens, 1, 16, dtype=dtype),
+    )
+    if rng.random() < 0.5:
+        options |= {"cu_seqlens": spoiled(np.cumsum([0, *counts])), "max_q_length": tokens}
+        q, k, v = (x.reshape(-1, *x.shape[2:]) for x in (q, k, v))
+    else:
+        options["q_lengths"] = spoiled(counts)
+    before = normal(rng, 2, 3 * width, page_size, 1, 16, dtype=dtype)
+    table = spoiled(rng.permutation(3 * width).reshape(3, width))
+    arrays = (q, k, v) if rng.random() < 0.8 else (q,)
+
+    def run(backend):
+        pool = backend.put(before)
+        cache = ov.KVCache.wrap(pool[0], pool[1], 0, block_table=backend.put(table))
+        return *attention(backend, *arrays, cache=cache, return_lse=True, **options), backend.get(pool)
+
+    results = run(cuda)
+    assert not np.isnan(results[2]).any()
+    try:
+        wanted = run(CpuBackend())
+    except ValueError:
+        # A packed sequence without tokens has no result in which to show its fault.
+        has_empty = "cu_seqlens" in options and (np.diff(options["cu_seqlens"]) == 0).any()
+        assert np.isnan(results[0]).any() or has_empty
+    else:
+        for got, want in zip(results, wanted, strict=True):
+            assert_within(got, want, tolerance(cuda, dtype))

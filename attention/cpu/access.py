@@ -39,12 +39,14 @@ def head_at(x: Heads, sequence: int, token: int, head: int) -> Pointer:
 def read_rotated(x: Heads, at: Pointer, head_dim: int, rope: Rope, position: int, values: Pointer) -> None:
     read_floats(at, x.dtype, x.dim_stride, head_dim, values)
     cos = rope.table + abs(position) * 2 * rope.dim
-    sin, sign = cos + rope.dim, float32(-1 if position < 0 else 1)
+    sin = cos + rope.dim
+    sign = float32(-1 if position < 0 else 1)
     start = 0
     while start < rope.dim:
         for i in range(start, start + rope.half):
             j = i + rope.half
-            a, b = values[i], values[j]
+            a = values[i]
+            b = values[j]
             values[i] = a * cos[i] - b * (sin[i] * sign)
             values[j] = b * cos[j] + a * (sin[j] * sign)
         start += 2 * rope.half

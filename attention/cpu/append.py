@@ -48,7 +48,8 @@ def _mark_overflow(key: Pointer, count: int, dtype: int) -> None:
 @inline
 def _take_outlier(values: Pointer, count: int) -> int:
     """Zero the channel of largest magnitude, the first of a tie, and return its word."""
-    bits, best = cast(values, int32), 0
+    bits = cast(values, int32)
+    best = 0
     for i in range(1, count):
         if bits[i] & MAGNITUDE > bits[best] & MAGNITUDE:
             best = i
@@ -71,7 +72,8 @@ def _round_to_codes(values: Pointer, count: int) -> float:
 
 @Kernel
 def append_tokens(a: AppendArgs, first: int, last: int, scratch: Pointer, int8: Const) -> None:
-    s, values = a.store, cast(scratch, float32)
+    s = a.store
+    values = cast(scratch, float32)
     for task in range(first, last):
         index, token = divmod(task, a.tokens)
         sequence = a.sequences + index * FIELDS

@@ -33,6 +33,7 @@ from octavo.attention.cpu.operands import (
 from octavo.attention.cpu.products import FEW_ROWS, SCORES, TALL_ROWS, Rows, score, weigh
 from octavo.attention.cpu.softmax import Query, adjust, exponentiate, restore_keys, scale_for_values
 from octavo.attention.cpu.state import LARGEST, SUM, VALUES, clear, finish, fold
+from octavo.core.arithmetic import ceil_div, round_up
 from octavo.core.cpu.convert import fill
 from octavo.core.cpu.count import get_num_threads
 from octavo.core.cpu.jit import Const, Kernel, function, inline
@@ -70,12 +71,15 @@ class Block(NamedTuple):
 
 
 def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]:
-    store, threads = args.store, get_num_threads()
-    width = -(-store.head_dim // TILE_COLS) * TILE_COLS
-    rows, pairs = extent.queries * args.group, extent.batch * store.n_kv_heads
+    store = args.store
+    threads = get_num_threads()
+    width = round_up(store.head_dim, TILE_COLS)
+    rows = extent.queries * args.group
+    pairs = extent.batch * store.n_kv_heads
     # Both are loaded now, so that a longer sequence never stops to compile.
-    kernel, second = attend_blocks[F32 if store.k.dtype == F64 else store.k.dtype], fold_splits[0]
-    tiles = -(-extent.keys // TILE)
+    kernel = attend_blocks[F32 if store.k.dtype == F64 else store.k.dtype]
+    second = fold_splits[0]
+    tiles = ceil_div(extent.keys, TILE)
     if args.scoring.window:
         tiles = min(tiles, (args.scoring.window + extent.queries) // TILE + 2)
     if rows <= SPLIT_ROWS and tiles > 1 and threads > 1 and pairs < 8 * threads:
@@ -83,9 +87,9 @@ def attend(workspace: Workspace, args: AttendArgs, extent: Extent) -> list[Step]
         plan = PlanArgs(args, width, rows, 1, tiles, parts)
         return [Step(kernel, plan, pairs * tiles), Step(second, plan, pairs, least=1 + 64 // (tiles * rows))]
     tallest = BLOCK_FLOATS // ((VALUES + width) * TALL_ROWS) * TALL_ROWS
-    blocks = max(-(-rows // tallest), min(-(-4 * threads // pairs), -(-rows // SPLIT_ROWS)))
-    block_rows = -(-rows // (blocks * TALL_ROWS)) * TALL_ROWS
-    plan = PlanArgs(args, width, block_rows, -(-rows // block_rows), 0, None)
+    blocks = max(ceil_div(rows, tallest), min(ceil_div(4 * threads, pairs), ceil_div(rows, SPLIT_ROWS)))
+    block_rows = ceil_div(rows, blocks * TALL_ROWS) * TALL_ROWS
+    plan = PlanArgs(args, width, block_rows, ceil_div(rows, block_rows), 0, None)
     return [Step(kernel, plan, pairs * plan.blocks, most=1)]
 
 
@@ -110,7 +114,8 @@ def _block(p: PlanArgs, unit: int) -> Block:
     a = p.call
     pair, block = divmod(unit, p.blocks)
     index, head = divmod(pair, a.store.n_kv_heads)
-    sequence, first = a.sequences + index * FIELDS, (p.blocks - 1 - block) * p.block_rows
+    sequence = a.sequences + index * FIELDS
+    first = (p.blocks - 1 - block) * p.block_rows
     return Block(index, sequence, head, first, min(p.block_rows, sequence[QUERIES] * a.group - first))
 
 
@@ -132,7 +137,8 @@ def _span(a: AttendArgs, b: Block) -> tuple[int, int]:
 def _load_queries(a: AttendArgs, b: Block, q: Pointer, stride: int) -> None:
     for r in range(b.rows):
         token, member = divmod(b.first + r, a.group)
-        at, row = head_at(a.q, b.number, b.sequence[START] + token, b.head * a.group + member), q + r * stride
+        at = head_at(a.q, b.number, b.sequence[START] + token, b.head * a.group + member)
+        row = q + r * stride
         read_rotated(a.q, at, a.store.head_dim, a.rope, b.sequence[Q_POSITION] + token, row)
         for i in range(0, a.store.head_dim, PANEL):
             store(row + i, load(row + i, PANEL) * a.scoring.scale)
@@ -143,13 +149,15 @@ def _load_queries(a: AttendArgs, b: Block, q: Pointer, stride: int) -> None:
 def _begin(a: AttendArgs, b: Block, r: int, state: Pointer, width: int) -> None:
     clear(state, width)
     if address_of(a.scoring.sinks):
-        state[LARGEST], state[SUM] = a.scoring.sinks[b.head * a.group + (b.first + r) % a.group], 1
+        state[LARGEST] = a.scoring.sinks[b.head * a.group + (b.first + r) % a.group]
+        state[SUM] = 1
 
 
 @inline
 def _write(a: AttendArgs, b: Block, r: int, state: Pointer) -> None:
     token, member = divmod(b.first + r, a.group)
-    token, head = b.sequence[START] + token, b.head * a.group + member
+    token = b.sequence[START] + token
+    head = b.head * a.group + member
     lse = finish(
         state, a.store.head_dim, head_at(a.out, b.number, token, head), a.out.dtype, a.out.dim_stride
     )
@@ -169,7 +177,8 @@ def _attend_rows(
     dtype: Const,
 ) -> None:
     """The states of one register tile of rows, `b`, over the tile of keys from `base`."""
-    o, stride = a.scoring, q.stride
+    o = a.scoring
+    stride = q.stride
     token, member = divmod(b.first, a.group)
     top_lo, top_hi = _visible(a, b, token)
     bottom_lo, bottom_hi = _visible(a, b, (b.first + b.rows - 1) // a.group)
@@ -179,9 +188,11 @@ def _attend_rows(
     shared_lo = min(max(bottom_lo - base, 0), TILE)
     shared_hi = max(min(top_hi - base, TILE), shared_lo)
     for r in range(b.rows):
-        row, part = scores + r * SCORES, parts + r * stride
+        row = scores + r * SCORES
+        part = parts + r * stride
         lo, hi = _visible(a, b, token)
-        lo, hi = max(lo - base, 0), min(hi - base, TILE)
+        lo = max(lo - base, 0)
+        hi = min(hi - base, TILE)
         clear(part, stride - VALUES)
         if lo < hi:
             if dtype == I8:
@@ -208,7 +219,8 @@ def _attend_rows(
 
 @Kernel
 def attend_blocks(a: PlanArgs, first: int, last: int, scratch: Pointer, dtype: Const) -> None:
-    call, stride = a.call, VALUES + a.width
+    call = a.call
+    stride = VALUES + a.width
     scores = cast(scratch, float32)
     parts = scores + TALL_ROWS * SCORES
     q = parts + TALL_ROWS * stride
@@ -255,6 +267,6 @@ def fold_splits(a: PlanArgs, first: int, last: int, scratch: Pointer, variant: C
         lo, hi = _span(a.call, b)
         for r in range(b.rows):
             _begin(a.call, b, r, state, a.width)
-            for split in range(-(-hi // TILE) - lo // TILE):
+            for split in range(ceil_div(hi, TILE) - lo // TILE):
                 fold(state, _part(a, unit, split, r), a.width)
             _write(a.call, b, r, state)

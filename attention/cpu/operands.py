@@ -10,6 +10,7 @@ from numba import float32, int64, uint8, uint16
 
 from octavo.attention.args import BLOCK, MAX_HEAD_DIM, META_WORDS, Pool, Store
 from octavo.attention.cpu.access import locate, meta_at, slot_at
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.convert import fill, item_size, read_floats
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
@@ -45,20 +46,27 @@ BUFFER_FLOATS = _LISTS + BLOCK * MAX_HEAD_DIM + META_WORDS * TILE + 2 * TILE * M
 
 @inline
 def carve_buffers(s: Store, few_rows: bool, memory: Pointer, width: int) -> Buffers:
-    meta, pieces = memory + (_LISTS + BLOCK * MAX_HEAD_DIM), cast(memory, int64) + 4 * BLOCKS
-    keys, blocked, size = meta + META_WORDS * TILE, _keys_are_blocked(s), item_size(s.v.dtype)
-    columns, at, column = -(-s.head_dim // PANEL) * PANEL, 0, 0
+    meta = memory + (_LISTS + BLOCK * MAX_HEAD_DIM)
+    pieces = cast(memory, int64) + 4 * BLOCKS
+    keys = meta + META_WORDS * TILE
+    blocked = _keys_are_blocked(s)
+    size = item_size(s.v.dtype)
+    columns = ceil_div(s.head_dim, PANEL) * PANEL
+    at = 0
+    column = 0
     for piece in range(columns // 2):
-        pieces[piece], column = at + column * size, column + 2 * PANEL
+        pieces[piece] = at + column * size
+        column = column + 2 * PANEL
         while column >= columns:
-            at, column = at + s.v.token_stride, column - columns
+            at = at + s.v.token_stride
+            column = column - columns
     return Buffers(
         keys_in_place=few_rows and (blocked or (_are_rows(s, s.k) and s.k.dtype != I8)),
         values_in_place=few_rows and _are_rows(s, s.v),
         dim=s.head_dim,
         key_step=0 if blocked else s.k.token_stride,
         value_step=s.v.token_stride,
-        ahead=min(-(-AHEAD_BYTES // (BLOCK * columns * size)), BLOCKS // 2),
+        ahead=min(ceil_div(AHEAD_BYTES, BLOCK * columns * size), BLOCKS // 2),
         keys=keys,
         values=keys + TILE * width,
         meta=meta,
@@ -91,8 +99,10 @@ def _are_rows(s: Store, pool: Pool) -> bool:
 @function
 def _list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     """Each block's address at its own index, and after the last those that will be read next."""
-    keys, values = b.blocks, b.blocks + 2 * BLOCKS
-    first, stop = max(lo - base, 0) // BLOCK, min(-(-(hi - base) // BLOCK), BLOCKS)
+    keys = b.blocks
+    values = b.blocks + 2 * BLOCKS
+    first = max(lo - base, 0) // BLOCK
+    stop = min(ceil_div(hi - base, BLOCK), BLOCKS)
     for block in range(first, stop):
         page, slot = locate(s, row, base + block * BLOCK)
         keys[block] = address_of(slot_at(s.k, page, head, slot))
@@ -113,7 +123,8 @@ def transpose_keys(at: Pointer, step: int, count: int, dim: int, block: Pointer,
     """Make a (dim, 16) block, in their own dtype, of `count` keys that lie `step` bytes apart."""
     for group in range(4 if dtype == F32 else 2):
         first = group * (4 if dtype == F32 else 8)
-        source, last = at + min(first, count - 1) * step, max(count - 1 - first, 0)
+        source = at + min(first, count - 1) * step
+        last = max(count - 1 - first, 0)
         for d in range(0, dim, PANEL):
             if dtype == F32:
                 words = view(load_rows_to(source + 4 * d, step, last, 4, 64), float32)
@@ -133,7 +144,7 @@ def _prefetch_token(s: Store, pool: Pool, row: int, head: int, token: int) -> No
 @function
 def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     dim = s.head_dim
-    padded = -(-dim // PANEL) * PANEL
+    padded = ceil_div(dim, PANEL) * PANEL
     for start in range(lo & -BLOCK, hi, BLOCK):
         target = b.keys + start * padded
         if _keys_are_blocked(s):
@@ -168,7 +179,8 @@ def _stage_meta(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
         page, slot = locate(s, row, base + lo)
         count = min(hi - lo, s.page_size - slot)
         for word in range(META_WORDS):
-            source, target = meta_at(s, page, head, slot) + word * s.page_size, b.meta + (word * TILE + lo)
+            source = meta_at(s, page, head, slot) + word * s.page_size
+            target = b.meta + (word * TILE + lo)
             for i in range(count):
                 target[i] = source[i]
         lo += count
@@ -177,7 +189,8 @@ def _stage_meta(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
 @inline
 def reach_tile(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers, dtype: Const) -> None:
     """Make ready those of the keys lo..hi-1 that are in the tile from `base`."""
-    start, stop = max(lo - base, 0), min(hi - base, TILE)
+    start = max(lo - base, 0)
+    stop = min(hi - base, TILE)
     if b.keys_in_place or b.values_in_place:
         _list_blocks(s, row, head, base, lo, hi, b)
     if not b.keys_in_place:

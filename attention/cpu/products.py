@@ -10,6 +10,7 @@ from numba import float32, uint8
 
 from octavo.attention.args import BLOCK
 from octavo.attention.cpu.operands import BLOCKS, TILE, Buffers, transpose_keys
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.convert import item_size, load_floats
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
@@ -44,9 +45,11 @@ class Right(NamedTuple):
 
 @inline
 def _tile(left: Rows, right: Right, out: Rows, fresh: bool, rows: Const, cols: Const, dtype: Const) -> None:
-    piece, end = right.pieces, address_of(left.at + (right.depth & -2))
+    piece = right.pieces
+    end = address_of(left.at + (right.depth & -2))
     for col in range(0, right.width, cols):
-        terms, at = left.at, right.at + col // PANEL * right.panel_stride
+        terms = left.at
+        at = right.at + col // PANEL * right.panel_stride
         sums = zeros(rows, cols, float32) if fresh else load_rows(out.at + col, out.stride, rows, cols)
         while address_of(terms) != end:
             if rows <= FEW_ROWS:
@@ -57,7 +60,9 @@ def _tile(left: Rows, right: Right, out: Rows, fresh: bool, rows: Const, cols: C
             sums = fma(load_rows(terms, left.stride, rows, 1), first, sums)
             second = load_floats(at + right.step, right.panel_stride, cols, dtype)
             sums = fma(load_rows(terms + 1, left.stride, rows, 1), second, sums)
-            terms, at, piece = terms + 2, at + 2 * right.step, piece + right.pieces_step
+            terms = terms + 2
+            at = at + 2 * right.step
+            piece = piece + right.pieces_step
         if right.depth & 1:
             last = load_floats(at, right.panel_stride, cols, dtype)
             sums = fma(load_rows(terms, left.stride, rows, 1), last, sums)
@@ -69,7 +74,8 @@ def _coming(block: Pointer, b: Buffers, dtype: Const) -> Pointer:
     """The block to prefetch while this one of the list is read. Rows that lie apart may end in a line that
     no piece begins in, so those are fetched here.
     """
-    at, size = cast(block[b.ahead], uint8), b.dim * item_size(dtype)
+    at = cast(block[b.ahead], uint8)
+    size = b.dim * item_size(dtype)
     if b.value_step > size + 64:
         for key in range(BLOCK):
             prefetch(at + (key * b.value_step + size - 1))
@@ -97,8 +103,9 @@ def _multiply(left: Rows, right: Right, out: Rows, fresh: bool, rows: int, dtype
 def score(q: Rows, rows: int, lo: int, hi: int, scores: Pointer, b: Buffers, dtype: Const) -> None:
     """scores[:rows, lo:hi] = q @ keys.T, and garbage in the rest of the blocks that this touches."""
     if b.keys_in_place:
-        for block in range(lo // BLOCK, -(-hi // BLOCK)):
-            at, coming = cast(b.blocks[block], uint8), _coming(b.blocks + block, b, dtype)
+        for block in range(lo // BLOCK, ceil_div(hi, BLOCK)):
+            at = cast(b.blocks[block], uint8)
+            coming = _coming(b.blocks + block, b, dtype)
             if dtype != I8:  # noqa: SIM102
                 if b.key_step:
                     transpose_keys(at, b.key_step, hi - block * BLOCK, b.dim, b.spare, dtype)
@@ -106,7 +113,8 @@ def score(q: Rows, rows: int, lo: int, hi: int, scores: Pointer, b: Buffers, dty
             keys = Right(at, BLOCK * item_size(dtype), 0, b.dim, BLOCK, coming, b.pieces, 1)
             _multiply(q, keys, Rows(scores + block * BLOCK, SCORES), True, rows, dtype)
     else:
-        start, padded = lo & -TILE_COLS, -(-b.dim // PANEL) * PANEL
+        start = lo & -TILE_COLS
+        padded = ceil_div(b.dim, PANEL) * PANEL
         at = cast(b.keys + start * padded, uint8)
         keys = Right(at, 4 * BLOCK, 4 * BLOCK * padded, b.dim, hi - start, at, b.pieces, 0)
         _multiply(q, keys, Rows(scores + start, SCORES), True, rows, F32)
@@ -119,7 +127,8 @@ def weigh(terms: Pointer, rows: int, lo: int, hi: int, out: Rows, b: Buffers, dt
         blocks = b.blocks + 2 * BLOCKS
         while lo < hi:
             block, offset = divmod(lo, BLOCK)
-            at, depth = cast(blocks[block], uint8) + offset * b.value_step, min(BLOCK - offset, hi - lo)
+            at = cast(blocks[block], uint8) + offset * b.value_step
+            depth = min(BLOCK - offset, hi - lo)
             coming = _coming(blocks + block, b, dtype)
             values = Right(at, b.value_step, PANEL * item_size(dtype), depth, b.dim, coming, b.pieces, 1)
             _multiply(Rows(terms + lo, SCORES), values, out, False, rows, dtype)

@@ -73,7 +73,8 @@ def adjust(scores: Pointer, lo: int, hi: int, o: Scoring, query: Query, base: in
         at = head_at(o.mask, query.sequence, query.token, query.head) + (base + start) * o.mask.dim_stride
         read_floats(at, o.mask.dtype, o.mask.dim_stride, hi - start, spare + start)
         for i in range(start, hi, PANEL):
-            s, term = load(scores + i, PANEL), load(spare + i, PANEL)
+            s = load(scores + i, PANEL)
+            term = load(spare + i, PANEL)
             store(scores + i, where(term == 0.0, -math.inf, s) if o.mask.dtype == BOOL else s + term)
 
 
@@ -83,7 +84,8 @@ def exponentiate(scores: Pointer, lo: int, hi: int, part: Pointer) -> None:
 
     A key's lane follows from its position and hidden lanes add exact zeros, so the sum has one order.
     """
-    start, last = lo & -PANEL, (hi - 1) & -PANEL
+    start = lo & -PANEL
+    last = (hi - 1) & -PANEL
     store(scores + start, where(arange(PANEL) < lo - start, -math.inf, load(scores + start, PANEL)))
     store(scores + last, where(arange(PANEL) >= hi - last, -math.inf, load(scores + last, PANEL)))
     peaks = full(PANEL, -math.inf, float32)
@@ -96,4 +98,5 @@ def exponentiate(scores: Pointer, lo: int, hi: int, part: Pointer) -> None:
         terms = exp(load(scores + i, PANEL) - shift)
         store(scores + i, terms)
         sums = sums + terms
-    part[LARGEST], part[SUM] = largest, reduce_sum(sums)
+    part[LARGEST] = largest
+    part[SUM] = reduce_sum(sums)

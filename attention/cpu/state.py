@@ -16,7 +16,9 @@ from octavo.core.cpu.simd import PANEL, fma, full, load, scalar, store
 from octavo.core.cpu.threads import Step
 from octavo.core.cpu.vmath import exp
 
-LARGEST, SUM, VALUES = 0, 1, PANEL
+LARGEST = 0
+SUM = 1
+VALUES = PANEL
 
 
 @inline
@@ -57,13 +59,15 @@ def merge(args: MergeArgs) -> list[Step]:
 
 @Kernel
 def merge_rows(a: MergeArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
-    state, size = cast(scratch, float32), item_size(a.dtype)
+    state = cast(scratch, float32)
+    size = item_size(a.dtype)
     part = state + (VALUES + MAX_HEAD_DIM)
     for row in range(first, last):
         at = row * a.head_dim * size
         clear(state, a.head_dim)
         for o, lse in ((a.o1, a.lse1), (a.o2, a.lse2)):
-            part[LARGEST], part[SUM] = lse[row], lse[row] != -math.inf
+            part[LARGEST] = lse[row]
+            part[SUM] = lse[row] != -math.inf
             read_floats(o + at, a.dtype, size, a.head_dim, part + VALUES)
             fold(state, part, a.head_dim)
         a.lse[row] = finish(state, a.head_dim, a.out + at, a.dtype, size)
