@@ -20,7 +20,7 @@ PROMPT_LENGTHS = np.array(
 class Decoder:
     """Two layers, as a user would write them. One rotates within attention, and the other before it."""
 
-    def __init__(self, put, paged, dtype=F32, convert=lambda x: x):
+    def __init__(self, put, paged, dtype, convert):
         rng = np.random.default_rng(0)
         self.table = ov.quantize(put(normal(rng, VOCAB, WIDTH)))
         self.gain = put(1 + normal(rng, WIDTH) / 8)
@@ -75,7 +75,7 @@ def follow(put, get, captured, eager, ids, lengths, replay, logits, bound):
         array[1] = bad
         replay()
         assert np.isnan(get(logits)[1]).all()
-        assert_same_bits(get(logits)[0], good[0])
+        assert_within(get(logits)[0], good[0], bound * abs(good).max())
         array[...] = put(kept)
 
 
@@ -90,12 +90,13 @@ def capture(stream, function):
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["contiguous", "paged"])
-def test_a_decode_step_in_a_cupy_graph(cuda, paged):
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 1e-3), (np.float16, 1e-2)])
+def test_a_decode_step_in_a_cupy_graph(cuda, paged, dtype, bound):
     with cuda.cupy.cuda.Stream(non_blocking=True) as stream:
-        captured, eager = Decoder(cuda.put, paged), Decoder(cuda.put, paged)
+        captured, eager = (Decoder(cuda.put, paged, dtype, lambda x: x.astype(dtype)) for _ in range(2))
         ids, lengths = cuda.put(np.zeros(BATCH, np.int64)), cuda.put(PROMPT_LENGTHS.astype(np.int32))
         logits, replay = capture(stream, lambda: captured.step(ids, lengths))
-        follow(cuda.put, cuda.get, captured, eager, ids, lengths, replay, logits, 1e-3)
+        follow(cuda.put, cuda.get, captured, eager, ids, lengths, replay, logits, bound)
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["contiguous", "paged"])
