@@ -224,6 +224,7 @@ def test_prepare_loads_the_kernels_of_every_size_of_pass(cuda, rng, monkeypatch)
     assert {kernel.label for kernel in gpu._functions.keys() - loaded} == set()
 
 
+@pytest.mark.unguarded
 def test_an_interrupt_at_every_line_of_generation_leaves_the_model_working(monkeypatch):
     monkeypatch.setattr(engine, "PAGE_SIZE", 2)
     monkeypatch.setattr(scheduler, "FIRST_TOKENS", 1)
