@@ -249,6 +249,7 @@ def test_a_callback_cannot_deadlock_the_worker(model):
         assert outcomes.get(timeout=PATIENCE).result(PATIENCE) == model.generate([2], 2)
 
 
+@pytest.mark.unguarded
 def test_eight_threads_submit_500_mixed_requests(model):
     rng, jobs = np.random.default_rng(0), []
     for i in range(500):
