@@ -117,6 +117,7 @@ DEVICE void fill(const DescribeArgs& a, int index, i64 first, i64 stop, bool bad
 }
 
 KERNEL __launch_bounds__(THREADS, 1) describe(const DescribeLaunch launch) {
+  follow_previous_kernel();
   const DescribeArgs& a = launch.call;
   int index = blockIdx.x / (unsigned)launch.parts, part = blockIdx.x % (unsigned)launch.parts;
   bool packed = a.cu_seqlens.data, paged = a.pages.copy;

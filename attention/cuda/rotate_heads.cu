@@ -10,6 +10,7 @@ struct RotateArgs {
 };
 
 KERNEL __launch_bounds__(THREADS) rotate_heads(const RotateArgs a) {
+  follow_previous_kernel();
   i64 task = thread_index() / 32, token = task / a.n_heads;
   if (token >= a.tokens) return;
   int head = task % a.n_heads;

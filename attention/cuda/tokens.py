@@ -27,8 +27,8 @@ _NARROW_APPEND, _WIDE_APPEND = (
     Kernel("attention", "append", AppendLaunch, 128, 0, (("CHANNELS", of_a_lane),), starts_early=True)
     for of_a_lane in (4, 8)
 )
-_DESCRIBE = Kernel("attention", "describe", DescribeLaunch, 256, shared_bytes=16)
-_ROTATE = Kernel("attention", "rotate_heads", RotateArgs, 128)
+_DESCRIBE = Kernel("attention", "describe", DescribeLaunch, 256, shared_bytes=16, starts_early=True)
+_ROTATE = Kernel("attention", "rotate_heads", RotateArgs, 128, starts_early=True)
 KERNELS = [_NARROW_APPEND, _WIDE_APPEND, _DESCRIBE, _ROTATE]
 
 
