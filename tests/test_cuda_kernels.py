@@ -8,6 +8,7 @@ from octavo.attention import cuda as attention_kernels
 from octavo.core.cuda.launch import Launch
 from octavo.core.device import Workspace, device_named
 from octavo.quant.linear import linear_steps
+from octavo.quant.stored import dense_weight
 from octavo.transformer.args import LAYER, RMS
 from octavo.transformer.norms import Norm
 from tests import oracles
@@ -60,6 +61,18 @@ def test_a_fused_norm(cuda, rng, m, k, kind, dtype):
     # Float32 may tip a few normalised values over to the next 16-bit one.
     bound = 3e-6 * abs(want) @ abs(w).T + 6 * rounding(dtype) * abs(want).max() * abs(w).max()
     assert_within(cuda.get(out), rounded @ w.T, bound)
+
+
+@pytest.mark.parametrize("m", [4, 5, 8])
+def test_a_fused_norm_before_float16_weights(cuda, rng, m):
+    """Their kernel has fewer warps, and so takes the norm of fewer rows."""
+    gpu = device_named("test", cuda.device)
+    x, w = normal(rng, m, 128), normal(rng, 32, 128, dtype=F16)
+    normed, out = cuda.put(np.zeros((m, 128), F16)), cuda.put(np.zeros((m, 32), F32))
+    product = linear_steps(Workspace(gpu), normed, dense_weight(gpu, cuda.put(w)), out)
+    gpu.run(Norm(RMS, 1e-5).before(gpu, cuda.put(x), normed, product))
+    want = oracles.norm(x, eps=1e-5)
+    assert_within(cuda.get(out), want @ oracles.f64(w).T, rounding(F16) * abs(want) @ abs(oracles.f64(w)).T)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,24 @@ def _in_turn(calls: list[Call]) -> Call:
     return lambda: [call() for call in calls]
 
 
+def _race(ours: list[Call], peers: dict[str, list[Call]]) -> dict[str, float]:
+    """Each contender has a call for each of several caches."""
+    contenders = {"Octavo": (timing.cupy_graph(_in_turn(ours)), len(ours)), COPY: timing.copier()}
+    for peer, calls in peers.items():
+        try:
+            want = calls[0]()
+        except RuntimeError as error:
+            print(f"{peer} has no kernel for this: {error}")
+            continue
+        timing.assert_close(ours[0](), want, 4e-3)
+        contenders[peer] = timing.torch_graph(_in_turn(calls)), len(calls)
+    return timing.race(contenders)
+
+
+def _speed_ups(times: dict[str, float]) -> dict[str, str]:
+    return {f"/ {peer}": f"{times[peer] / times['Octavo']:.2f}x" for peer in PEERS if peer in times}
+
+
 def _packed_flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: list[int]) -> Call:
     """FlashAttention-2 over sequences that lie end to end, which is PyTorch's way with a ragged batch."""
     q_starts = torch.arange(len(lengths) + 1, device="cuda", dtype=torch.int32)
@@ -64,29 +82,20 @@ def _decode_row(name: str, lengths: list[int]) -> dict[str, str]:
         peers = {peer: [partial(_pytorch, peer, q, k, v, False) for k, v in padded] for peer in PEERS}
     else:
         peers = {"FlashAttention-2": [_packed_flash(q, k, v, lengths) for k, v in layers]}
-    contenders = {"Octavo": (timing.cupy_graph(_in_turn(ours)), len(layers)), COPY: timing.copier()}
-    for peer, calls in peers.items():
-        timing.assert_close(ours[0](), calls[0](), 4e-3)
-        contenders[peer] = timing.torch_graph(_in_turn(calls)), len(layers)
-    times = timing.race(contenders)
+    times = _race(ours, peers)
     row = {"keys": name, "Octavo, µs": microseconds(times["Octavo"])}
     row["/ copy"] = f"{layers[0].nbytes * times[COPY] / times['Octavo']:.0%}"
-    return row | {f"/ {peer}": f"{times[peer] / times['Octavo']:.2f}x" for peer in peers}
+    return row | _speed_ups(times)
 
 
 def _prefill_row(batch: int, tokens: int) -> dict[str, str]:
     q, k, v = (normal(batch, tokens, heads, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS))
     ours = partial(ov.fused_attention, as_cupy(q), as_cupy(k), as_cupy(v), causal=True)
-    contenders = {"Octavo": (timing.cupy_graph(ours), 1)}
-    for peer in PEERS:
-        theirs = partial(_pytorch, peer, q, k, v, True)
-        timing.assert_close(ours(), theirs(), 4e-3)
-        contenders[peer] = timing.torch_graph(theirs), 1
-    times = timing.race(contenders)
+    times = _race([ours], {peer: [partial(_pytorch, peer, q, k, v, True)] for peer in PEERS})
     operations = 2 * batch * HEADS * DIM * tokens**2
     row = {"tokens": f"{batch} x {tokens:,}", "Octavo, µs": microseconds(times["Octavo"])}
     row["TFLOP/s"] = f"{operations / times['Octavo'] / 1e12:.0f}"
-    return row | {f"/ {peer}": f"{times[peer] / times['Octavo']:.2f}x" for peer in PEERS}
+    return row | _speed_ups(times)
 
 
 def measure() -> list[Table]:

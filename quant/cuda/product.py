@@ -98,13 +98,14 @@ def with_norm(device: Any, launches: list[Launch], norm: InputNorm) -> list[Laun
         return aligned and array.dtype <= BF16 and 8 * array.col_stride == BITS[array.dtype]
 
     kernel, blocks, args = launches[0]
-    if not dict(kernel.defines).get("RESIDENT_BYTES") or not all(map(moves_in_quads, norm[:3])):
+    if not isinstance(args, ProductArgs) or not dict(kernel.defines).get("RESIDENT_BYTES"):
+        return None
+    if args.m > kernel.threads // 32 or not all(map(moves_in_quads, norm[:3])):  # a row needs a warp
         return None
     if (
         norm.rows.dtype != F32 or norm.eps < 1e-30
     ):  # the kernel sums squares in float32, where tiny ones vanish
         return None
-    assert isinstance(args, ProductArgs)
     return [Launch(kernel, blocks, args._replace(norm=norm)), *launches[1:]]
 
 
