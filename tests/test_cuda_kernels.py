@@ -1,5 +1,7 @@
 """The CUDA kernels' own seams: how they divide work among blocks, and what they fuse."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,10 @@ import octavo as ov
 from octavo.attention import cuda as attention_kernels
 from octavo.core.cuda.launch import Launch
 from octavo.core.device import Workspace, device_named
+from octavo.core.dtypes import BITS, I4, I8
+from octavo.core.records import NO_MATRIX, matrix
+from octavo.quant import cuda as quant_kernels
+from octavo.quant.args import IDENTITY, Epilogue, Packed
 from octavo.quant.linear import linear_steps
 from octavo.quant.stored import dense_weight
 from octavo.transformer.args import LAYER, RMS
@@ -148,3 +154,34 @@ def test_a_ragged_batch_is_shared_evenly(cuda, rewrite, monkeypatch):
     keys = np.sort(cuda.get(counts))
     assert keys.sum() == 8 * sum(lengths)
     assert keys[-2:].sum() <= 1.25 * keys.sum() / 132  # even if the two busiest blocks share a multiprocessor
+
+
+def plan_on_an_h100(m, n, k, code):
+    """The launches of a float16 product in groups of 64. Nothing runs, so host arrays stand in."""
+    gpu = SimpleNamespace(
+        arch=90, multiprocessors=132, empty=np.empty, zeros=np.zeros, address=lambda array: 0
+    )
+    x, out = np.empty((m, k), F16), np.empty((m, n), F16)
+    weight = Packed(None, None, n, k, 64, k // 64, 2 * k * BITS[code])
+    epilogue = Epilogue(matrix(out), NO_MATRIX, NO_MATRIX, 1.0, IDENTITY, n)
+    return quant_kernels.linear(Workspace(gpu), x, weight, code, epilogue, False)
+
+
+@pytest.mark.parametrize("code", [I8, I4])
+def test_one_row_keeps_32_kib_in_flight_on_every_multiprocessor(code):
+    ((kernel, blocks, _),) = plan_on_an_h100(1, 4096, 4096, code)
+    shape = SimpleNamespace(**dict(kernel.defines))
+    assert blocks == 132
+    assert shape.STAGES >= 3
+    assert (shape.STAGES - 1) * shape.PANELS * shape.STAGE_TILES * 16 * 64 * BITS[code] // 8 >= 32 << 10
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336)])
+@pytest.mark.parametrize("code", [I8, I4])
+def test_a_small_batch_is_one_launch_that_reads_little_of_x(code, n, k):
+    for m in range(2, 65):
+        ((kernel, blocks, args),) = plan_on_an_h100(m, n, k, code)
+        resident = dict(kernel.defines)["RESIDENT_BYTES"]
+        reads_of_x = min(blocks, args.column_blocks * args.splits) if resident else args.column_blocks
+        most = 1 if code == I4 and m > 32 else 0.5
+        assert reads_of_x * 2 * m * k <= most * n * k * BITS[code] / 8, m

@@ -3,12 +3,13 @@
 // A piece of work is PANELS panels of output columns, over one split of k. Its weights stream through a ring of
 // cp.async stages, which is filled while the previous kernel is still running. A team of warps owns two of the
 // panels, and its members share each stage's tiles; their sums are added in order at the end of the piece. If k
-// is split, the last block to finish a column block adds the splits, also in order.
+// is split, the blocks that finish a column block add the splits, also in order.
 //
 // With up to 16 tokens the grid is persistent, and the ring runs on from one piece into the next. With
 // RESIDENT_BYTES, all of x is kept in shared memory; otherwise each stage has its share of x.
 #include "fragments.cuh"
 #include "input_norm.cuh"
+#include "meeting.cuh"
 
 constexpr int WARPS = THREADS / 32, TEAMS = PANELS / 2, MEMBERS = WARPS / TEAMS;
 constexpr int STAGE_K = STAGE_TILES * TILE_K, COLUMNS = PANELS * PANEL, OCTETS = TOKENS / 8;
@@ -178,31 +179,38 @@ struct Finisher {
     return sum;
   }
 
+  __device__ __forceinline__ void finish_run(const ProductArgs& a, const Sums& sums, int run) {
+    int m = a.m, first = threadIdx.x / COLUMNS + run * RUN * STEP;
+    if (first >= m) return;
+    if (!LOADS_EARLY) load_residuals(a, first);
+    float totals[RUN] = {};
+    if (!a.sums) {
+      UNROLL for (int i = 0; i < RUN; ++i) totals[i] = add_members(sums, first + i * STEP);
+    } else if (exists) {
+      _Pragma("unroll 4") for (int split = 0; split < a.splits; ++split)
+        UNROLL for (int i = 0; i < RUN; ++i) totals[i] += load_fresh(partial(a, split, lesser(first + i * STEP, m - 1)));
+    }
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      float partner = __shfl_xor_sync(ALL_LANES, totals[i], PANEL);
+      if (writes && first + i * STEP < m) column.finish(first + i * STEP, totals[i], partner, residuals[i]);
+    }
+  }
+
   __device__ __forceinline__ void finish(const ProductArgs& a, const Piece& piece, const Sums& sums) {
-    int m = a.m, mine = threadIdx.x / COLUMNS;
+    int runs = ceil_div((int)a.m, RUN * STEP);
     if (a.sums) {
-      _Pragma("unroll 4") for (int token = mine; token < m; token += STEP)
+      _Pragma("unroll 4") for (int token = threadIdx.x / COLUMNS; token < (int)a.m; token += STEP)
         if (exists) *partial(a, piece.split, token) = add_members(sums, token);
-      if (!a.counters || !arrives_last(a.counters + piece.column_block, a.splits)) return;
+      if (!a.counters) return;
+      int* counters = a.counters + MEETING_COUNTERS * piece.column_block;
+      if (COUNT > RUN) return Meeting(counters, a.splits).share(runs, [&](int run) { finish_run(a, sums, run); });
+      if (!arrives_last(counters, a.splits)) return;
     }
-    ROLLED for (int first = mine; first < m; first += RUN * STEP) {
-      if (!LOADS_EARLY) load_residuals(a, first);
-      float totals[RUN] = {};
-      if (!a.sums) {
-        UNROLL for (int i = 0; i < RUN; ++i) totals[i] = add_members(sums, first + i * STEP);
-      } else if (exists) {
-        _Pragma("unroll 4") for (int split = 0; split < a.splits; ++split)
-          UNROLL for (int i = 0; i < RUN; ++i) totals[i] += load_fresh(partial(a, split, lesser(first + i * STEP, m - 1)));
-      }
-      UNROLL for (int i = 0; i < RUN; ++i) {
-        float partner = __shfl_xor_sync(ALL_LANES, totals[i], PANEL);
-        if (writes && first + i * STEP < m) column.finish(first + i * STEP, totals[i], partner, residuals[i]);
-      }
-    }
+    ROLLED for (int run = 0; run < runs; ++run) finish_run(a, sums, run);
   }
 };
 
-KERNEL __launch_bounds__(THREADS, TOKENS <= 32 ? 2 : 1) linear_stream(const ProductArgs a) {
+KERNEL __launch_bounds__(THREADS, TOKENS <= 16 || (TOKENS == 32 && CODE != I4) ? 2 : 1) linear_stream(const ProductArgs a) {
   let_next_kernel_start();
   Shared& shared = *(Shared*)shared_memory();
   Loader loader;

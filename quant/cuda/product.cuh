@@ -20,7 +20,7 @@ struct ProductArgs {
   Packed weight;
   Epilogue epilogue;
   float* sums;    // (split, m, n); if null, the product applies the epilogue to its own sums
-  int* counters;  // of the splits that have finished each column block; if null, linear_finish adds them
+  int* counters;  // by which the blocks meet to add the splits; if null, linear_finish adds them
   i64 splits, split_tiles;  // of k
   i64 column_blocks;
   i64 paired;      // whether a block owns gate columns together with their partners

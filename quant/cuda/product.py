@@ -14,6 +14,7 @@ from octavo.quant.cuda import product_kernels as kernels
 from octavo.quant.cuda.product_kernels import TILE_K, InputNorm, ProductArgs, StreamShape
 from octavo.quant.layouts import PANEL
 
+MEETING_COUNTERS = 3  # for each column block: see meeting.cuh
 PREFETCHED_STAGES = 6  # that a streaming block asks L2 for before the previous kernel has ended
 
 
@@ -52,7 +53,7 @@ class Product(NamedTuple):
         sums = counters = None
         if splits > 1 or not finishes:
             sums = self.workspace.array("sums", (splits, m, weight.n), np.float32)
-            counters = self.workspace.counters(column_blocks) if finishes else None
+            counters = self.workspace.counters(MEETING_COUNTERS * column_blocks) if finishes else None
         group_bits = weight.group.bit_length() - 1 if weight.groups > 1 else 31
         return ProductArgs(
             self.x, self.x.strides[0], m, weight, epilogue, sums, counters,
@@ -137,7 +138,7 @@ def _stream_shape(product: Product) -> StreamShape | None:
 
 def _stream_splits(product: Product, shape: StreamShape) -> int:
     column_blocks = ceil_div(product.weight.n, PANEL * shape.panels)
-    return min(product.gpu.multiprocessors // column_blocks, product.tiles // (4 * shape.stage_tiles))
+    return min(product.gpu.multiprocessors // column_blocks, product.tiles // max(4 * shape.stage_tiles, 8))
 
 
 def streamed(product: Product, shape: StreamShape, splits: int) -> list[Launch]:

@@ -101,19 +101,21 @@ def stream_kernel(code: int, dtype: int, shape: StreamShape) -> Kernel:
     )
 
 
-# By the bits of a weight. Every stage has 16 KiB of weights, and every block fits sm_86's 99 KiB.
+# By the bits of a weight. Every block fits sm_86's 99 KiB of shared memory, and is wide enough to read at
+# most half a byte of x for each byte of weights. The exception is int4 at 64 tokens: 512 columns would need
+# so many splits of k that their sums would outweigh what is saved.
 STREAM_SHAPES = {
     4: (
         StreamShape(8, 2, 16, 3, resident_bytes=RESIDENT_BYTES),
-        StreamShape(16, 4, 8, 2),
-        StreamShape(32, 8, 4, 2),
-        StreamShape(64, 8, 2, 3),
+        StreamShape(16, 8, 4, 3),
+        StreamShape(32, 16, 2, 3),
+        StreamShape(64, 16, 1, 4),
     ),
     8: (
         StreamShape(8, 2, 8, 3, resident_bytes=RESIDENT_BYTES),
         StreamShape(16, 4, 4, 3),
         StreamShape(32, 8, 2, 3),
-        StreamShape(64, 8, 2, 2),
+        StreamShape(64, 16, 1, 3),
     ),
     16: (
         StreamShape(8, 2, 4, 3, warps=4, resident_bytes=RESIDENT_BYTES),

@@ -96,6 +96,8 @@ DEVICE void let_next_kernel_start() {}
 DEVICE void wait_for_previous_kernel() { machine::wait_for_previous_kernel(); }
 DEVICE void prefetch(const void* global, unsigned bytes) { machine::prefetch(global, bytes); }
 
+DEVICE unsigned read_count(const int* counter) { return *counter; }
+
 DEVICE unsigned count_around(int* counter, unsigned last) {
   unsigned before = *counter;
   *counter = before >= last ? 0 : before + 1;

@@ -60,6 +60,13 @@ DEVICE unsigned count_around(int* counter, unsigned last) {
   return before;
 }
 
+// Such a counter, as it stands. What was written before those counts is then visible.
+DEVICE unsigned read_count(const int* counter) {
+  unsigned count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // From sm_90, a kernel that is launched to start early runs beside the previous one until it waits for it. Every
 // thread must wait before it touches memory other than weights, and before it exits. Older chips ignore all three.
 DEVICE void let_next_kernel_start() {
