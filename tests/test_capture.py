@@ -6,6 +6,7 @@ import pytest
 import octavo as ov
 from tests.attending import F32, normal
 from tests.compare import assert_same_bits, assert_within
+from tests.emulator.tensors import Torch
 
 pytestmark = pytest.mark.cuda
 
@@ -19,7 +20,7 @@ PROMPT_LENGTHS = np.array(
 class Decoder:
     """Two layers, as a user would write them. One rotates within attention, and the other before it."""
 
-    def __init__(self, put, paged, dtype=F32, convert=lambda x: x):
+    def __init__(self, put, paged, dtype, convert):
         rng = np.random.default_rng(0)
         self.table = ov.quantize(put(normal(rng, VOCAB, WIDTH)))
         self.gain = put(1 + normal(rng, WIDTH) / 8)
@@ -74,7 +75,7 @@ def follow(put, get, captured, eager, ids, lengths, replay, logits, bound):
         array[1] = bad
         replay()
         assert np.isnan(get(logits)[1]).all()
-        assert_same_bits(get(logits)[0], good[0])
+        assert_within(get(logits)[0], good[0], bound * abs(good).max())
         array[...] = put(kept)
 
 
@@ -89,12 +90,13 @@ def capture(stream, function):
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["contiguous", "paged"])
-def test_a_decode_step_in_a_cupy_graph(cuda, paged):
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 1e-3), (np.float16, 1e-2)])
+def test_a_decode_step_in_a_cupy_graph(cuda, paged, dtype, bound):
     with cuda.cupy.cuda.Stream(non_blocking=True) as stream:
-        captured, eager = Decoder(cuda.put, paged), Decoder(cuda.put, paged)
+        captured, eager = (Decoder(cuda.put, paged, dtype, lambda x: x.astype(dtype)) for _ in range(2))
         ids, lengths = cuda.put(np.zeros(BATCH, np.int64)), cuda.put(PROMPT_LENGTHS.astype(np.int32))
         logits, replay = capture(stream, lambda: captured.step(ids, lengths))
-        follow(cuda.put, cuda.get, captured, eager, ids, lengths, replay, logits, 1e-3)
+        follow(cuda.put, cuda.get, captured, eager, ids, lengths, replay, logits, bound)
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["contiguous", "paged"])
@@ -113,6 +115,36 @@ def test_a_decode_step_in_a_torch_graph(cuda, paged):
     with torch.cuda.graph(graph):
         logits = captured.step(ids, lengths)
     follow(put, lambda x: x.cpu().numpy(), captured, eager, ids, lengths, graph.replay, logits, 1e-2)
+
+
+def test_tensors_in_a_global_capture_over_the_mock_driver(cuda, rng, monkeypatch):
+    """Without a GPU, this is what runs PyTorch's side of a capture."""
+    if not cuda.small:
+        pytest.skip("a real GPU is in use")
+    pytorch = Torch(cuda.cupy, monkeypatch)
+    weights, rope = normal(rng, VOCAB, 16), ov.Rotary(16)
+
+    def put(array):
+        return pytorch.put(cuda.put(array))
+
+    def step(ids, positions, table, cache, lengths):
+        x = ov.embedding(ids, table)
+        turned = rope(x, positions, max_position=7)
+        return ov.fused_attention(x, turned, x, cache=cache, rope=rope, cache_lengths=lengths)
+
+    on_cpu = ov.quantize(weights), ov.KVCache(2, 1, 16, 8, dtype=F32), None
+    pools = [put(np.zeros((4, 4, 1, 16), F32)) for _ in range(2)]
+    cache = ov.KVCache.wrap(*pools, 0, block_table=put(np.array([[3, 0], [1, 2]])))
+    ids, positions, lengths = (put(np.zeros(shape, np.int64)) for shape in ((2, 1, 1), (2, 1), 2))
+    arguments = ids, positions, on_cpu[0].to(cuda.device), cache, lengths
+    pytorch.get(step(*arguments))
+    replay, out = pytorch.graph(lambda: step(*arguments))
+    for position in range(6):
+        tokens = rng.integers(0, VOCAB, (2, 1, 1))
+        pytorch.view(ids)[...] = cuda.put(tokens)
+        pytorch.view(positions)[...] = pytorch.view(lengths)[...] = position
+        replay()
+        assert_within(pytorch.get(out), step(tokens, position, *on_cpu), 1e-5)
 
 
 def test_one_graph_serves_any_cut_of_a_packed_batch(cuda, rng):

@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from octavo.engine.model import engine_of
 from octavo.engine.network import Flight, Network, Segment, TokenPass
 from octavo.engine.sampling import Choice
 from octavo.engine.shapes import GREEDY_ONLY, PASS_TOKENS, shape_for
-from tests.compare import assert_same
+from tests.compare import assert_same, assert_same_bits
 from tests.models import CONTEXT, EOS, scripted, some_ids, tiny
 from tests.test_model import NEAR
 
@@ -224,3 +225,36 @@ def test_prepare_loads_the_kernels_of_every_size_of_pass(cuda, rng, monkeypatch)
         shapes.add(shape_for("cuda", guessing, sum(guessing), keys, searches))
     network.load_kernels("test", executor._queue.scheduler.cache.cache, shapes)
     assert {kernel.label for kernel in gpu._functions.keys() - loaded} == set()
+
+
+@pytest.mark.unguarded
+def test_an_interrupt_at_every_line_of_generation_leaves_the_model_working(monkeypatch):
+    monkeypatch.setattr(engine, "PAGE_SIZE", 2)
+    monkeypatch.setattr(token_cache, "FIRST_TOKENS", 1)
+    monkeypatch.setattr(token_cache, "HEADROOM", 1)
+    model, prompts = ov.load_model(tiny()), [[1, 2], [3]]
+    want, logits = model.generate(prompts, 2, **FULL), model.logits([1, 2, 3])
+    files = {"scheduler.py", "token_cache.py", "pages.py", "cache.py"}
+    for line in itertools.count():
+        engine_of(model)._idle.clear()
+        lines = itertools.count()
+
+        def trace(frame, event, arg, line=line, lines=lines):
+            if Path(frame.f_code.co_filename).name not in files or frame.f_code.co_name == "nbytes":
+                return None
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            model.generate(prompts, 2, **FULL)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(before)
+        assert model.generate(prompts, 2, **FULL) == want, f"line {line}"
+    assert line > 100
+    assert_same_bits(model.logits([1, 2, 3]), logits)

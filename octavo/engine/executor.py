@@ -247,14 +247,15 @@ class Executor:
 
     def _finished(self, op: str, prompt: Prompts, options: Options) -> Order:
         requests = self._ready(op)
-        order = self._order(op, requests, prompt, options)
-        if self._engine.links is None:
-            for _ in _queued(op, requests, order):
-                pass
-        else:  # every rank must batch alike, so no thread may decide
-            with self._engine.lock:
-                for _ in requests.scheduler.run(order.requests):
+        with self._engine.turn(op):
+            order = self._order(op, requests, prompt, options)
+            if self._engine.links is None:
+                for _ in _queued(op, requests, order):
                     pass
+            else:  # every rank must batch alike, so no thread may decide
+                with self._engine.lock:
+                    for _ in requests.scheduler.run(order.requests):
+                        pass
         return order
 
     def _host_weights(self, op: str) -> Iterator[tuple[str, QuantizedWeight | np.ndarray]]:

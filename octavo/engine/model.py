@@ -103,10 +103,11 @@ class Model:
             (index, tokens, _), used = found
             return {"ids": hash(tuple(tokens)), "the length": int(used.lengths[index]) + len(tokens)}
 
-        segment, used = (
-            checked() if network.links is None else network.links.world.agree(op, checked, summary)
-        )
-        return network.logits(op, used, [segment])
+        with self._engine.turn(op):
+            segment, used = (
+                checked() if network.links is None else network.links.world.agree(op, checked, summary)
+            )
+            return network.logits(op, used, [segment])
 
     @overload
     def generate(
@@ -156,8 +157,9 @@ class Model:
         """
         op = "generate"
         options = _options_among(op, self._engine, locals())
-        order = self._engine.order(op, prompt, options)
-        self._engine.finish(op, order.requests)
+        with self._engine.turn(op):
+            order = self._engine.order(op, prompt, options)
+            self._engine.finish(op, order.requests)
         return order.result()
 
     def stream(
@@ -187,7 +189,8 @@ class Model:
         op = "stream"
         self._engine.placed(op)
         options = _options_among(op, self._engine, locals())
-        order = self._engine.order(op, prompt, options)
+        with self._engine.turn(op):
+            order = self._engine.order(op, prompt, options)
         return order.pieces(self._engine.events(op, order.requests))
 
     @overload
@@ -225,8 +228,9 @@ class Model:
         """
         op = "complete"
         chosen = options_of(op, self._engine, max_new_tokens, options)._replace(logprobs=logprobs)
-        order = self._engine.order(op, prompt, chosen)
-        self._engine.finish(op, order.requests)
+        with self._engine.turn(op):
+            order = self._engine.order(op, prompt, chosen)
+            self._engine.finish(op, order.requests)
         return order.completion()
 
     def score(self, pairs: scoring.Pairs) -> list[list[float]]:
@@ -234,7 +238,8 @@ class Model:
 
         Either is text or token ids, and a context may also be messages, which the continuation then answers.
         """
-        return scoring.score("score", self._engine, pairs)
+        with self._engine.turn("score"):
+            return scoring.score("score", self._engine, pairs)
 
     def __repr__(self) -> str:
         architecture = self._engine.architecture

@@ -131,6 +131,7 @@ class Request:
     def __init__(
         self, op: str, architecture: Architecture, vocabulary: Vocabulary, prompt: Prompt, options: Options
     ) -> None:
+        self.options = options
         self.limit = checks.integer(op, "max_new_tokens", options.max_new_tokens)
         self.speculate = checks.flag(op, "speculate", options.speculate)
         self.draft = options.draft
