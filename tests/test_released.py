@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import octavo as ov
+from octavo.core.cpu.target import HAS_FMA
 from octavo.torch import QuantizedLinear, quantize_linears
 from tests.compare import assert_same_bits, assert_within
 from tests.models import DATA
@@ -24,7 +25,8 @@ def test_the_weight_file(backend):
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_the_model_folders(kind):
     logits = ov.load_model(RELEASED / f"model-{kind}").logits([3, 1, 4, 1, 5])
-    assert_within(logits, WANT[f"logits_{kind}"], 1e-4)
+    # They were recorded with fused multiply-adds. Without them, the release itself is 2.5e-4 away.
+    assert_within(logits, WANT[f"logits_{kind}"], 1e-4 if HAS_FMA else 2.0**-10)
 
 
 def test_the_state_dict():
