@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,3 +165,11 @@ except (ImportError, RuntimeError) as error:
 sys.exit("no error")
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+def test_the_example_in_the_docs_runs(cuda):
+    page = (Path(__file__).parents[1] / "docs" / "cuda.md").read_text("utf-8")
+    names = {}
+    exec(page.partition("```py\n")[2].partition("```")[0], names)
+    want = cuda.get(ov.dequantize(names["qw"])).sum(axis=1)
+    assert_within(cuda.get(names["y"])[0], want, 1e-3 * abs(want) + 1e-4)

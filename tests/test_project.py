@@ -184,3 +184,13 @@ def test_an_installed_copy_is_whole_and_generates(tmp_path, source):
     assert where.startswith(str(site))
     (line,) = re.findall(r"^octavo (generate .*)", (ROOT / "README.md").read_text(), re.MULTILINE)
     assert "Paris" in run(site / "bin/octavo", *shlex.split(line), env=environment)
+
+
+@pytest.mark.process
+def test_make_gpu_fails_at_once_without_a_gpu():
+    command = ["make", "gpu", f"PYTHON={sys.executable}"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode
+    assert "CUDA needs an NVIDIA GPU" in done.stderr
+    assert "pytest" not in done.stdout
