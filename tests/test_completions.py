@@ -13,7 +13,7 @@ import octavo as ov
 from octavo.engine import scoring
 from octavo.engine.answers import Transcript
 from octavo.engine.model import engine_of
-from octavo.engine.request import Options
+from octavo.engine.speculation import Speculator
 from tests.compare import assert_within
 from tests.models import CONTEXT, EOS, VOCAB, altered, log_softmax, reference_logits, scripted, some_ids, tiny
 
@@ -185,17 +185,27 @@ def test_a_processor_sees_each_position_once_after_bias_and_penalty(backend):
     assert_within(np.concatenate([logits for _, logits in seen]), want, NEAR)
 
 
-def test_a_turn_after_guesses_is_the_turn_after_those_tokens():
-    engine, options = engine_of(exact()), Options(9, 1.0, seed=3, repetition_penalty=1.5, stop_at_eos=False)
-    guessing, finished = (
-        engine.order("test", [1, 2], o).requests[0] for o in (options, options._replace(max_new_tokens=4))
-    )
-    engine.finish("test", [finished])
-    turns = [guessing.turn(finished.tokens), finished.turn()]
-    draws = [turn.sampler.draw(turn.number) for turn in turns]
-    edits = [turn.sampler.steering.edits(turn.before)["token"].tolist() for turn in turns]
-    assert draws[0] == draws[1]
-    assert edits[0] == edits[1] == sorted({1, 2, *finished.tokens})
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.2, "top_p": 0.9, "min_p": 0.1, "seed": 3}])
+def test_positions_that_share_a_pass_see_what_they_would_alone(backend, monkeypatch, sampling):
+    """The guesses are the true answer, so each pass chooses several tokens, and one stops in its middle."""
+    model, count = exact(backend.device), 8 if backend.small else 30
+    letters = dict.fromkeys(model.encode("abcdefghijklmnop"), 30.0)
+    options = {"repetition_penalty": 1.1, "logit_bias": letters, "logprobs": 2, **sampling}
+    whole = model.complete("Hi", count, speculate=False, **options)
+    options["stop"] = whole.text[count - 5 : count - 2]
+    want = model.complete("Hi", count, speculate=False, **options)
+    passes = []
+
+    def guess(self, op, requests):
+        passes.append(op)
+        return {row: whole.ids[len(request.tokens) : -1][:3] for row, request in requests.items()}
+
+    monkeypatch.setattr(Speculator, "guesses", guess)
+    got = model.complete("Hi", count, **options)
+    assert (got.text, got.ids, got.finish_reason) == (want.text, want.ids, "stop")
+    assert_within(np.array(got.logprobs), np.array(want.logprobs), 0 if backend.exact else NEAR)
+    assert list(map(list, got.top_logprobs)) == list(map(list, want.top_logprobs))
+    assert 0 < len(passes) < len(got.ids) / 2
 
 
 def test_log_probabilities_are_the_models_own(backend):

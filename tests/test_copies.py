@@ -122,6 +122,7 @@ VALUES = [
     parallel.Partial("max"),
     parallel.Replicate(),
     parallel.Shard(1),
+    ov.Completion("a", [1], "stop", 2, 0, [-0.5], [{1: -0.5}]),
 ]
 
 
@@ -158,5 +159,5 @@ def test_what_cannot_be_copied_says_so_and_goes_on(backend, tmp_path, name):
 
 
 @pytest.mark.parametrize("how", COPIERS)
-def test_placements_are_equal_to_their_copies(tmp_path, how):
+def test_values_are_equal_to_their_copies(tmp_path, how):
     assert COPIERS[how](VALUES, tmp_path / how) == VALUES

@@ -137,6 +137,19 @@ def test_a_spelling_split_between_parts_stays_text_and_a_raw_prompt_is_left_alon
     assert model.encode("<|end|>") == [EOS]
 
 
+def test_a_spelling_that_a_template_would_piece_together_stays_text():
+    tokenizer = Tokenizer.from_file(str(tiny() / "tokenizer.json"))
+    vocabulary = vocabulary_of(tokenizer, "{{ messages[0].content.replace('/think', '') }}<|end|>")
+    ids = vocabulary.encode("test", user("</think|en/thinkd|>"))
+    assert (ids.count(EOS), vocabulary.decode(ids)) == (1, "<|end|>")
+
+
+def test_a_template_that_looks_for_tags_in_a_message_finds_them():
+    tokenizer = Tokenizer.from_file(str(tiny() / "tokenizer.json"))
+    vocabulary = vocabulary_of(tokenizer, "{{ messages[0].content.startswith('<result>') }}<|end|>")
+    assert vocabulary.encode("test", user("<result>")) == tokenizer.encode("True<|end|>").ids
+
+
 @pytest.mark.model
 def test_smollm_gets_transformers_ids_and_merges_a_spelling_as_any_other_text():
     from transformers import AutoTokenizer

@@ -34,16 +34,16 @@ class SpecialTokens:
         self.ids = {token.content: index for index, token in added.items() if token.special}
         self._normalized = any(token.special and token.normalized for token in added.values())
         self._spelled = re.compile(_any_of(set(self.ids)))
-        # A template may join one text to the next, so the start of a spelling counts at a text's end.
-        starts = {spelling[:length] for spelling in self.ids for length in range(1, len(spelling))}
-        self._suspect = re.compile(rf"(?={self._spelled.pattern}|(?:{_any_of(starts)})\s*\Z).", re.DOTALL)
+        # A template may join texts or cut pieces out of one, so any sign that begins a spelling is suspect.
+        signs = {spelling[0] for spelling in self.ids if not spelling[0].isalnum()}
+        self._suspect = re.compile(f"(?={_any_of(signs | set(self.ids))}).", re.DOTALL)
         self._mask = _secret()
         self._masked = re.compile(rf"{self._mask}(\d{{{CODE_DIGITS}}})")
         secret = _secret()
         self._aliases = {spelling: f"<{secret}{index}>" for spelling, index in self.ids.items()}
 
     def disguise(self, text: str) -> str:
-        """`text`, with digits in place of the first character of each spelling."""
+        """`text`, with digits in place of each character that may begin a spelling."""
         return self._suspect.sub(lambda found: f"{self._mask}{ord(found[0]):0{CODE_DIGITS}}", text)
 
     def hidden_in(self, text: str) -> bool:

@@ -5,9 +5,11 @@ from typing import NamedTuple, TypeAlias
 
 from octavo.core.arithmetic import ceil_div
 from octavo.engine.engine import DEFAULT_CAPACITY, MAX_ROWS, PAGE_SIZE, Engine
-from octavo.engine.network import Segment
+from octavo.engine.network import Network, Segment
 from octavo.engine.request import Ids, Prompt, prompt_ids, token_ids
 from octavo.engine.sampling import Sampler, Turn
+from octavo.engine.shapes import PASS_LOGITS
+from octavo.transformer.cache import StackCache
 
 Pairs: TypeAlias = Sequence[tuple[Prompt, str | Ids]]
 
@@ -42,18 +44,33 @@ def score(op: str, engine: Engine, given: Pairs) -> list[list[float]]:
     capacity = max(len(pair.fed) for batch in batches for pair in batch)
     pages = max(sum(pair.pages for pair in batch) for batch in batches)
     cache = network.new_cache(op, max(map(len, batches)), capacity, PAGE_SIZE, pages)
-    rater = Sampler(op, 0.0, None, 1.0, None, logprobs=0)
     for batch in batches:
         cache.reset()
-        segments = [Segment(row, pair.fed, len(pair.continuation)) for row, pair in enumerate(batch)]
-        turns = [Turn(rater, 0, given=token) for pair in batch for token in pair.continuation]
-        places = (pair.place for pair in batch for _ in pair.continuation)
-        for place, choice in zip(places, network.start(op, cache, segments, turns).choices(), strict=True):
-            if choice.token < 0 or choice.logprob is None:
-                cause = f"the logits of pairs[{place}] are NaN or infinite; try a float32 cache"
-                raise FloatingPointError(f"{op}: {cause}")
-            results[place].append(choice.logprob)
+        for first in range(0, max(len(pair.continuation) for pair in batch), PASS_LOGITS):
+            for place, logprob in _rated(op, network, cache, batch, first):
+                results[place].append(logprob)
     return results
+
+
+def _rated(
+    op: str, network: Network, cache: StackCache, batch: list[_Pair], first: int
+) -> Iterator[tuple[int, float]]:
+    """(place, log-probability) for up to PASS_LOGITS tokens of each continuation, from `first` on."""
+    rater = Sampler(op, 0.0, None, 1.0, None, logprobs=0)
+    segments = []
+    turns = []
+    places = []
+    for row, (place, fed, continuation) in enumerate(batch):
+        tokens = continuation[first : first + PASS_LOGITS]
+        stop = len(fed) - len(continuation) + first + len(tokens)
+        segments.append(Segment(row, fed[cache.lengths[row] : stop], len(tokens)))
+        turns += [Turn(rater, 0, given=token) for token in tokens]
+        places += [place] * len(tokens)
+    for place, choice in zip(places, network.start(op, cache, segments, turns).choices(), strict=True):
+        if choice.token < 0 or choice.logprob is None:
+            cause = f"the logits of pairs[{place}] are NaN or infinite; try a float32 cache"
+            raise FloatingPointError(f"{op}: {cause}")
+        yield place, choice.logprob
 
 
 def _checked_pair(op: str, engine: Engine, place: int, pair: tuple[Prompt, str | Ids]) -> _Pair:
@@ -77,11 +94,12 @@ def _checked_pair(op: str, engine: Engine, place: int, pair: tuple[Prompt, str |
 
 
 def _batches(pairs: list[_Pair]) -> Iterator[list[_Pair]]:
-    """Runs of pairs that share a cache of bounded size. A longer pair is alone."""
+    """Runs of pairs whose cache and logits are of bounded size. A longer pair is alone."""
     batch: list[_Pair] = []
     for pair in pairs:
         pages = pair.pages + sum(other.pages for other in batch)
-        if batch and (len(batch) == MAX_ROWS or pages * PAGE_SIZE > DEFAULT_CAPACITY):
+        logits = len(pair.continuation) + sum(len(other.continuation) for other in batch)
+        if batch and (len(batch) == MAX_ROWS or pages * PAGE_SIZE > DEFAULT_CAPACITY or logits > PASS_LOGITS):
             yield batch
             batch = []
         batch.append(pair)

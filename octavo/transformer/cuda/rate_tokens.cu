@@ -3,7 +3,7 @@
 #include "args.cuh"
 #include "ranking.cuh"
 
-constexpr int RUN = 16;  // loads that a thread has in flight
+constexpr int RUN = 8;  // loads that a thread has in flight
 constexpr i64 ABOVE_ALL = 0x7FFFFFFFFFFFFFFFll;
 
 struct RatingArgs {
