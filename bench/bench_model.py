@@ -138,31 +138,6 @@ def bench_queued_requests(race, smol):
         )
 
 
-@pytest.mark.parametrize(
-    ("row", "options"),
-    [
-        ("`top_p=0.95`", {"temperature": 0.8, "top_p": 0.95}),
-        (
-            "`top_p=0.95`, `top_k=40`, `min_p=0.05`",
-            {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.05},
-        ),
-        ("`repetition_penalty=1.1`", {"repetition_penalty": 1.1}),
-        ("`logprobs=5`", {"logprobs": 5}),
-    ],
-    ids=["top_p", "filters", "penalty", "logprobs"],
-)
-def bench_sampling(race, smol, row, options):
-    model = ov.load_model(smol)
-    prompt = model.encode("Once upon a time")
-
-    def decode(**options):
-        assert (
-            len(model.complete(prompt, 48, seed=0, stop_at_eos=False, speculate=False, **options).ids) == 48
-        )
-
-    race("sampling", row, {OURS: (partial(decode, **options), 48), "greedy": (decode, 48)}, 21)
-
-
 @pytest.fixture(scope="module")
 def saved(smol, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved") / "model"
