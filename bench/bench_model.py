@@ -124,10 +124,12 @@ def bench_decode_1b(race, engines_1b):
 
 
 def bench_queued_requests(race, smol):
-    with ov.Executor(ov.load_model(smol), capacity=128).prepare() as executor:
+    with ov.Executor(ov.load_model(smol, reuse_bytes=0), capacity=128).prepare() as executor:
 
         def serve(count):
-            futures = [executor.submit([100 + i], 48, stop_at_eos=False) for i in range(count)]
+            futures = [
+                executor.submit([100 + i], 48, stop_at_eos=False, speculate=False) for i in range(count)
+            ]
             assert all(len(future.result()) == 48 for future in futures)
 
         race(

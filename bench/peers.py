@@ -144,11 +144,11 @@ def take(count):
 
 class Octavo:
     def __init__(self, folder, **options):
-        self.model = ov.load_model(folder, **options)
+        self.model = ov.load_model(folder, reuse_bytes=0, **options)
         self.logits = self.model.logits
 
     def tokens(self, prompt, most):
-        return self.model.stream(prompt, most, stop_at_eos=False)
+        return self.model.stream(prompt, most, stop_at_eos=False, speculate=False)
 
 
 @llama_cpp.llama_log_callback

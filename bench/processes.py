@@ -17,7 +17,7 @@ def decode_on_request(folder, ranks):
     import octavo as ov
 
     model = ov.load_model(folder, tensor_parallel=ranks)
-    tokens = model.stream([1, 2, 3, 4], 1000, stop_at_eos=False)
+    tokens = model.stream([1, 2, 3, 4], 1000, stop_at_eos=False, speculate=False)
     leader, wake = True, lambda go: go
     if ranks > 1:
         from octavo.parallel.group import world

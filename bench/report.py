@@ -26,6 +26,12 @@ TABLES = {
         "Tokens/s of SmolLM2-135M without speculation, beside plain greedy decoding. The rows with `top_p` "
         "are at a temperature of 0.8.",
     ),
+    "speculation": (
+        "Speculation",
+        "Tokens/s after the first, beside `speculate=False`. Each round is another prompt. Every other table "
+        "has speculation and reuse off.",
+    ),
+    "reuse": ("Prefix reuse", "First tokens of a chat's next turn a second, beside `reuse_bytes=0`."),
     "accuracy": (
         "Whole models: accuracy",
         "Mean KL from transformers in float32, over 512 tokens of `tests/data/reference.txt`. Lower is "

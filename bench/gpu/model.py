@@ -38,7 +38,7 @@ def _random(name: str, shape: tuple[int, ...]) -> cupy.ndarray:
 def _seconds(model: ov.Model, batch: int, prompt: int, new_tokens: int) -> float:
     prompts = torch.randint(CONFIG["vocab_size"], (batch, prompt)).tolist()
     start = time.perf_counter()
-    model.generate(prompts, new_tokens, stop_at_eos=False)
+    model.generate(prompts, new_tokens, stop_at_eos=False, speculate=False)
     return time.perf_counter() - start
 
 
