@@ -111,8 +111,9 @@ def generate(args: Namespace) -> None:
     )
     report += f"; answer: {count} tokens" + (" (cut by --max-new-tokens)" if cut else "")
     if len(moments) > 1:  # the first token comes with the prompt's pass
-        rate = (len(moments) - 1) / (moments[-1] - moments[0])
-        report += f", {rate:.1f} tokens/s, {rate * streamed / 1e9:.1f} GB/s"
+        seconds = moments[-1] - moments[0]
+        bandwidth = (request.passes - 1) * streamed / seconds  # a pass may give several tokens
+        report += f", {(len(moments) - 1) / seconds:.1f} tokens/s, {bandwidth / 1e9:.1f} GB/s"
     _say(report, aside=True)
 
 

@@ -233,6 +233,28 @@ def share_among_threads(folder):
     assert list(model.stream([1, 2], 6, stop_at_eos=False)) == calls[0](0)
 
 
+def guess_and_reuse(folder, tensor, pipeline):
+    """The ranks' pages differ in size, so the same bound keeps more of them on some than on others."""
+    from octavo.engine import costs, speculation
+    from octavo.engine.network import Network
+
+    speculation.draft_cost = lambda *_: 0.02
+    costs.MARGIN["cpu"] = 0.5
+    degrees = {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
+    model, prompt = ov.load_model(folder, reuse_bytes=400_000, **degrees, **EXACT), some_ids(200)
+    options = {"stop_at_eos": False, "temperature": 0.2, "seed": 1}
+    want = model.complete(prompt, 24, speculate=False, **options)
+    fed, logits = [], Network.logits
+    Network.logits = lambda *args: fed.extend(part.wanted for part in args[-1]) or logits(*args)
+    for draft in (None, ov.load_model(folder), ov.load_model(folder, **degrees)):
+        fed.clear()
+        got = model.complete(prompt, 24, draft=draft, **options)
+        assert (got.ids, got.cached_tokens) == (want.ids, 64)
+        assert draft is None or max(fed) > 1
+    with ov.Executor(model, max_batch=2).prepare() as executor:
+        assert executor.run([prompt] * 3, 24, draft=draft, **options) == [want.ids] * 3
+
+
 def read_only_own_slices(folder, tensor, pipeline):
     from octavo.quant.files import TensorFile
 

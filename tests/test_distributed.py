@@ -107,6 +107,11 @@ def test_threads_take_turns_with_a_model():
     succeed(2, ranks.share_among_threads, tiny())
 
 
+@pytest.mark.parametrize("degrees", [(2, 1), (1, 2)], ids=["tensor", "pipeline"])
+def test_ranks_guess_and_reuse_alike(uneven, degrees):
+    succeed(2, ranks.guess_and_reuse, uneven, *degrees)
+
+
 def test_pipeline_stages_overlap(uneven):
     succeed(2, ranks.overlap_stages, uneven)
 

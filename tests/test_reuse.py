@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import octavo as ov
-from octavo.engine import engine, speculation, token_cache
+from octavo.engine import costs, engine, speculation, token_cache
 from octavo.engine.model import engine_of
 from octavo.engine.request import Options
 from octavo.engine.scheduler import Scheduler
@@ -102,6 +102,12 @@ def test_a_cache_grows_to_keep_pages_but_only_up_to_the_bound():
     assert cache.nbytes == 40 * PAGE_BYTES
 
 
+def test_short_texts_are_not_worth_growing_for():
+    model = ov.load_model(tiny())
+    assert cached(model, *(pages(1, seed) for seed in [*range(40), 39, 0]))[-2:] == [PAGE, 0]
+    assert engine_of(model)._idle[0].nbytes == token_cache.FIRST_TOKENS * TOKEN_BYTES
+
+
 def test_a_large_call_gives_back_all_but_the_kept_pages(backend, monkeypatch):
     monkeypatch.setattr(engine, "KEPT_BYTES", 0)
     model = ov.load_model(tiny(), device=backend.device, reuse_bytes=2 * PAGE_BYTES)
@@ -142,10 +148,11 @@ def test_the_bound_is_checked_and_copied():
 def test_any_mix_gives_each_request_its_own_answer_and_loses_no_page(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(speculation, "draft_cost", lambda *_: 0.02)
-    monkeypatch.setattr(speculation, "MARGIN", {"cpu": 0.8})  # so that busy passes guess too
+    monkeypatch.setattr(costs, "MARGIN", {"cpu": 0.8})  # so that busy passes guess too
     monkeypatch.setattr(token_cache, "FIRST_TOKENS", 1)
     monkeypatch.setattr(token_cache, "HEADROOM", 1)
     monkeypatch.setattr(engine, "PAGE_SIZE", 4)
+    monkeypatch.setattr(token_cache, "WORTH_GROWING", 20)
     folder = altered(tiny(), tmp_path)
     edit_json(folder / "generation_config.json", eos_token_id=list(range(0, 256, 16)))
     kv_dtype = ["float16", "int8"][seed % 2]
@@ -170,6 +177,11 @@ def test_any_mix_gives_each_request_its_own_answer_and_loses_no_page(tmp_path, m
                 "stop_at_eos": rng.random() < 0.5,
                 **sampling,
             }
+            if rng.random() < 0.3:
+                options |= {"repetition_penalty": 1.3, "logit_bias": {1: 2.0}}
+            if rng.random() < 0.3:
+                said = plain.decode(plain.generate(prompt, speculate=False, **options))
+                options["stop"] = said[len(said) // 2 :][:2] or None
             guessing = {"speculate": rng.random() < 0.8, "draft": draft if rng.random() < 0.6 else None}
             (request,) = main.order("test", prompt, Options(**options, **guessing)).requests
             wanted[request] = plain.generate(prompt, speculate=False, **options)

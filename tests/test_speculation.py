@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 import octavo as ov
-from octavo.engine import speculation
+from octavo.engine import costs, speculation
 from octavo.engine.lookup import Lookup
 from octavo.engine.model import engine_of
 from octavo.engine.network import Network
@@ -41,10 +41,17 @@ def passes(monkeypatch):
     return seen
 
 
+@pytest.fixture(autouse=True)
+def _as_if_large(monkeypatch):
+    """A tiny model's time goes into attention. These are to guess as models whose time goes into weights."""
+    monkeypatch.setattr(costs.Workload, "attention", lambda *_: 0.0)
+
+
 @pytest.fixture
-def cheap_drafts(monkeypatch):
-    """The drafts here are as large as their models, and would never be worth asking."""
+def eager(monkeypatch):
+    """Guess even at a loss, and with drafts that are as large as their models."""
     monkeypatch.setattr(speculation, "draft_cost", lambda *_: 0.02)
+    monkeypatch.setattr(costs, "MARGIN", {"cpu": 0.5, "cuda": 0.5})
 
 
 def guessed(lookup, most=4):
@@ -54,7 +61,7 @@ def guessed(lookup, most=4):
 def test_a_lookup_takes_the_longest_match_and_then_the_latest():
     lookup = Lookup([1, 2, 3, 50, 51, 9, 3, 60, 61, 8, 3, 70, 71, 2])
     lookup.extend([3])
-    assert guessed(lookup, 2) == [50, 51]
+    assert guessed(lookup, 1) == [50]
     lookup.extend([7, 3, 99])
     assert guessed(lookup) == []
     lookup.extend([3])
@@ -62,15 +69,15 @@ def test_a_lookup_takes_the_longest_match_and_then_the_latest():
 
 
 def test_a_lookup_goes_round_a_loop_and_takes_any_id():
-    lookup = Lookup([0xD800, 2_000_000] * 9)
+    lookup = Lookup([2_000_000, *[0xD800, 300_000] * 9])
     lookup.extend([0xD800])
-    assert guessed(lookup, 5) == [2_000_000, 0xD800, 2_000_000, 0xD800, 2_000_000]
+    assert guessed(lookup, 5) == [300_000, 0xD800, 300_000, 0xD800, 300_000]
 
 
-def test_a_lookup_picks_a_copied_passage_up_after_an_edit():
-    lookup = Lookup([*range(30), 13, 99])
+def test_a_lookup_picks_a_copied_passage_up_after_an_edit_and_expects_it_again():
+    lookup = Lookup([*range(16), 12, 17, 18, 13, 99])
     lookup.extend([*range(12), 77, 78, 13])
-    assert guessed(lookup) == [14, 15, 16, 17]
+    assert guessed(lookup) == [14, 15, 77, 78]
 
 
 def test_text_that_repeats_takes_few_passes(backend, tmp_path, passes):
@@ -95,7 +102,7 @@ def test_an_answer_ends_at_its_limit_or_its_stop_in_the_middle_of_a_pass(backend
 @pytest.mark.parametrize(
     ("family", "kv_dtype"), [("llama", "float16"), ("llama", "int8"), ("gpt2", "float32")]
 )
-def test_no_token_changes(cheap_drafts, passes, family, kv_dtype, sampling):
+def test_no_token_changes(eager, passes, family, kv_dtype, sampling):
     model = ov.load_model(tiny(family), kv_dtype=kv_dtype, reuse_bytes=0)
     draft = ov.load_model(tiny(family), bits=4)
     prompts, options = [some_ids(70), "ab" * 9], FULL | SAMPLINGS[sampling]
@@ -104,23 +111,39 @@ def test_no_token_changes(cheap_drafts, passes, family, kv_dtype, sampling):
     assert model.generate(prompts, 60, **options) == want
     passes.clear()
     assert model.generate(prompts, 60, draft=draft, **options) == want
-    assert len(passes) < 55
+    assert len(passes) < 60
     assert list(model.stream(prompts[0], 60, draft=draft, **options)) == want[0]
     with ov.Executor(model, page_size=4, chunk=16).prepare() as executor:
         assert executor.run(prompts, 60, draft=draft, **options) == want
         assert executor.submit(prompts[1], 60, draft=draft, **options).result() == want[1]
 
 
+def test_each_position_sees_what_it_would_have_seen_alone(eager, passes):
+    model, seen = ov.load_model(tiny(), reuse_bytes=0), []
+    options = {"repetition_penalty": 1.2, "logprobs": 2, "draft": model, **SAMPLINGS["seeded"], **FULL}
+    want = model.complete("abc", 40, speculate=False, **options)
+    passes.clear()
+    assert model.complete("abc", 40, **options) == want
+    assert len(passes) < 35
+
+    def processor(ids, logits):
+        seen.append(ids.shape[-1])
+        return logits
+
+    assert model.complete("abc", 40, logits_processor=processor, **options) == want
+    assert seen == list(range(3, 43))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("sampling", ["greedy", "top_p"])
-def test_a_draft_on_a_gpu(cuda, cheap_drafts, passes, sampling):
+def test_a_draft_on_a_gpu(cuda, eager, passes, sampling):
     """These logits are far enough apart for rounding not to matter."""
     model = ov.load_model(tiny(), device=cuda.device, precision="exact", kv_dtype="float32")
     prompts, options = [some_ids(9), [5]], FULL | SAMPLINGS[sampling]
     want = model.generate(prompts, 12, speculate=False, **options)
     passes.clear()
     assert model.generate(prompts, 12, draft=model, **options) == want
-    assert max(passes[1]) > 1
+    assert max(map(max, passes[1:])) > 1
     with pytest.raises(ValueError, match="the draft is on cpu, and the model on cuda"):
         model.generate([1], draft=ov.load_model(tiny()))
 
@@ -169,7 +192,7 @@ def test_a_draft_with_another_vocabulary_is_refused(tmp_path):
         executor.run([1], draft=ov.load_model(other))
 
 
-def test_a_draft_may_run_out_of_context_or_be_detached(cheap_drafts, tmp_path):
+def test_a_draft_may_run_out_of_context_or_be_detached(eager, tmp_path):
     model = ov.load_model(tiny())
     want = model.generate([1, 2], 40, speculate=False, **FULL)
     short = ov.load_model(altered(tiny(), tmp_path, max_position_embeddings=11))
@@ -184,7 +207,7 @@ def test_a_draft_may_run_out_of_context_or_be_detached(cheap_drafts, tmp_path):
         model.generate([1], draft=draft)
 
 
-def test_a_draft_gets_its_cache_back_and_is_not_kept_alive(cheap_drafts):
+def test_a_draft_gets_its_cache_back_and_is_not_kept_alive(eager):
     model, draft = ov.load_model(tiny()), ov.load_model(tiny())
     stream = model.stream(some_ids(200), 40, draft=draft, **FULL)
     next(stream), next(stream)
@@ -205,7 +228,7 @@ def test_a_draft_gets_its_cache_back_and_is_not_kept_alive(cheap_drafts):
 def test_smollm_copies_code_in_few_passes(passes):
     model = ov.load_model(SMOLLM, reuse_bytes=0)
     code = "def mean(values):\n    total = 0\n    for value in values:\n        total += value\n"
-    prompt = f"{code}    return total / len(values)\n\n# The same again\n{code[:22]}"
+    prompt = f"{code}    return total / len(values)\n\n# The same again\n{code[:27]}"
     want = model.generate(prompt, 24, speculate=False)
     passes.clear()
     assert model.generate(prompt, 24) == want

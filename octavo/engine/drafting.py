@@ -1,11 +1,11 @@
 """Guessing with a smaller model, on a cache that is borrowed from it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
+from octavo.engine.costs import Workload
 from octavo.engine.lookup import Guess, Record
 from octavo.engine.network import Network, Segment
 from octavo.engine.ranks import Links
@@ -44,9 +44,9 @@ class Drafted:
         """Of the text."""
         return len(self.prompt) + len(self.answer)
 
-    @property
-    def hope(self) -> float:
-        """The chance of a guess that has yet to be made."""
+    def renewed_hope(self) -> float:
+        """The chance of a guess that has yet to be made. Each time that it is asked for, the record fades."""
+        self.overall.fade(RECOVERY)
         return self.overall.chance(FIRST_HOPE)
 
     def text_from(self, start: int) -> list[int]:
@@ -61,6 +61,7 @@ class Drafter:
         self._draft = draft
         self._cache = cache
         self._links = links
+        self.workload = Workload(cache.network)
 
     def can_guess(self, drafted: Drafted) -> bool:
         """Whether the draft is still on its device, and has room for the text and its guesses."""
@@ -72,7 +73,6 @@ class Drafter:
 
     def settle(self, drafted: Drafted) -> None:
         """Learn from the tokens that have come since the last guesses, and drop the wrong ones."""
-        drafted.overall.fade(RECOVERY)
         if drafted.row is None or not drafted.guessed:
             return
         right = drafted.start
@@ -86,21 +86,21 @@ class Drafter:
         self._cache.cut(drafted.row, min(right, drafted.length - 1))
         self._cache.keep(drafted.row, drafted.prompt, drafted.answer)
 
-    def guess(self, op: str, texts: Sequence[Drafted]) -> list[Guess | None]:
+    def guess(self, op: str, texts: dict[int, Drafted]) -> dict[int, Guess]:
         """One more token for each text that has room, in one pass of the draft."""
         cache = self._cache
-        segments = {drafted: self._segment(drafted) for drafted in texts if self.can_guess(drafted)}
+        segments = {key: self._segment(drafted) for key, drafted in texts.items() if self.can_guess(drafted)}
         if not segments:
-            return [None] * len(texts)
+            return {}
         cache.make_room(list(segments.values()))
         found = [_likeliest(row) for row in cache.network.logits(op, cache.cache, list(segments.values()))]
         if self._links is not None:  # ranks must guess alike, even if their own drafts round differently
             found = self._links.world.exchange(found)[0]
         guesses = {}
-        for drafted, (token, level) in zip(segments, found, strict=True):
-            drafted.guessed.append((token, level))
-            guesses[drafted] = Guess(token, drafted.by_level[level].chance(_first_odds(level)))
-        return [guesses.get(drafted) for drafted in texts]
+        for key, (token, level) in zip(segments, found, strict=True):
+            texts[key].guessed.append((token, level))
+            guesses[key] = Guess(token, texts[key].by_level[level].chance(_first_odds(level)))
+        return guesses
 
     def release(self, drafted: Drafted) -> None:
         """Let go of a request's row."""

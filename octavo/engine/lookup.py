@@ -9,9 +9,10 @@ KINDS = (0, 1, 2, 3, 4, 5, 5, 5, *[6] * 8, 7)  # lengths of one kind share a rec
 LONGEST = len(KINDS) - 1  # a longer match counts as this long
 COPYING = 8  # a match this long is taken for a passage that is being copied
 EDIT = 6  # the most tokens that an edit to such a passage puts in, or leaves out
+REPEATS = 32  # the most later places that an edit is expected at
 LEARNED = 32  # the most tokens that one update learns from; a prompt's others are only searched
-LEAST_CHANCE = 0.05  # of a guess that is worth offering
-CHARACTERS = 0x110000
+LEAST_CHANCE = 0.18  # of a guess that is worth offering
+CHARACTERS = 0x110000  # that Python has. A larger token id is guessed wrongly
 
 
 class Guess(NamedTuple):
@@ -46,25 +47,25 @@ class Lookup:
     """Follows one text. Each new token shows whether a guess would have hit, so learning costs no pass."""
 
     def __init__(self, prompt: Sequence[int]) -> None:
-        self.tokens = list(prompt)
+        self.added = 0  # tokens, since the prompt
         self._text = _spelled(prompt)  # a character for each token, for `str`'s fast searches
         self._records = [Record() for _ in range(KINDS[-1] + 1)]
         self._source = 0  # where the token to guess lies
         self._matched = 0  # tokens before it that match the end of the text
-        self._edit = (0, -EDIT)  # where a copied passage broke off: in its source, and in the text
+        self._edit: tuple[int, int] | None = None  # where a copy broke off: in its source, and in the text
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Take in the text's next tokens."""
         if len(tokens) > LEARNED:
-            self.tokens += tokens[:-LEARNED]
             self._text += _spelled(tokens[:-LEARNED])
             self._matched = 0
-        for token in tokens[-LEARNED:]:
-            self._add(token)
+        for character in _spelled(tokens[-LEARNED:]):
+            self._add(character)
+        self.added += len(tokens)
 
     def guesses(self, most: int) -> list[Guess]:
         """Up to `most` next tokens."""
-        following = self.tokens[self._source : self._source + most]
+        following = self._text[self._source : self._source + most]
         guesses = []
         together = 1.0
         for i in range(most if self._matched else 0):
@@ -73,33 +74,42 @@ class Lookup:
             together *= chance
             if together < LEAST_CHANCE:
                 break
-            guesses.append(Guess(following[i % len(following)], chance))  # a source at the text's end repeats
+            guesses.append(Guess(ord(following[i % len(following)]), chance))  # the text's end repeats
         return guesses
 
-    def _add(self, token: int) -> None:
-        hit = self._matched > 0 and self.tokens[self._source] == token
+    def _add(self, character: str) -> None:
+        hit = self._matched > 0 and self._text[self._source] == character
         if self._matched:
             self._records[KINDS[min(self._matched, LONGEST)]].add(hit)
         if not hit and self._matched >= COPYING:
-            self._edit = (self._source, len(self.tokens))
-        self.tokens.append(token)
-        self._text += chr(token % CHARACTERS)
+            self._edit = (self._source, len(self._text))
+        self._text += character
         self._source += 1
         self._matched = self._matched + 1 if hit else 0
-        if self._matched < COPYING:
+        if self._matched < COPYING and not self._resume():
             self._search()
 
-    def _search(self) -> None:
-        """Find the latest of the longest matches, unless a copied passage has picked up again."""
+    def _resume(self) -> bool:
+        """Whether a copied passage has picked up again after an edit. The rest is expected to have it too."""
         text = self._text
+        if self._edit is None or len(text) - self._edit[1] > EDIT:
+            return False
         source, broke = self._edit
-        if len(text) - broke <= EDIT:
-            at = text.find(text[-1], source, min(source + EDIT, len(text) - 1))
-            if at >= 0:
-                self._source = at + 1
-                self._matched = COPYING
-                self._edit = (0, -EDIT)
-                return
+        at = text.find(text[-1], source, min(source + EDIT, broke))
+        if at < 0:
+            return False
+        old = text[source:at]
+        new = text[broke:-1]
+        if old and new:
+            self._text = text[:at] + text[at:broke].replace(old, new, REPEATS) + text[broke:]
+        self._source = at + 1
+        self._matched = COPYING
+        self._edit = None
+        return True
+
+    def _search(self) -> None:
+        """Find the latest of the longest matches."""
+        text = self._text
         for length in range(self._matched + 1, min(LONGEST, len(text) - 1) + 1):
             at = text.rfind(text[-length:], 0, -1)
             if at < 0:

@@ -135,6 +135,7 @@ class Request:
         self.limit = checks.integer(op, "max_new_tokens", options.max_new_tokens)
         self.speculate = checks.flag(op, "speculate", options.speculate)
         self.draft = options.draft
+        self.passes = 0  # that have chosen its tokens
         self.cached_tokens = 0  # of the prompt, that were taken from earlier requests rather than computed
         chat = checks.flag(op, "chat", options.chat)
         self.prompt = prompt_ids(

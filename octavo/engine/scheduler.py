@@ -162,6 +162,7 @@ class Scheduler:
         """Give a request a pass's tokens, up to the first that differs from its guess."""
         if request.done:  # it ended after this pass was queued
             return
+        request.passes += 1
         for choice, guess in zip(choices, [*guesses, None], strict=True):
             piece = request.accept(choice)
             self._events.append(Event(request, piece, request.done))

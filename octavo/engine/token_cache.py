@@ -10,7 +10,8 @@ from octavo.transformer.cache import CacheAccess
 
 FIRST_TOKENS = 1024  # that a growing cache starts with room for
 HEADROOM = 128  # tokens of each answer that a cache makes room for ahead of time, when it grows
-KEEPING_GROWTH = 4  # of a cache that grows only to keep prefixes. Each growth costs it its plans
+KEEPING_GROWTH = 4  # of a cache that grows only to keep prefixes. Each growth costs it its plans,
+WORTH_GROWING = 256  # so it waits for a text of this many tokens: shorter ones are as soon computed again
 
 
 class Limits(NamedTuple):
@@ -48,6 +49,7 @@ class TokenCache:
         self._reuses = reuse_bytes > 0
         self.pool.kept.most_spare = reuse_bytes // self._page_bytes
         self._rows: dict[int, _Row] = {}
+        self._longest = 0  # of the texts that it has kept
 
     @property
     def nbytes(self) -> int:
@@ -102,6 +104,7 @@ class TokenCache:
         if self._reuses and stop >= start + size:
             keys += page_keys((prompt + answer)[start:stop], size, keys[-1] if keys else b"")
             self.access.keep_pages(row, keys, start // size)
+            self._longest = max(self._longest, stop)
 
     def cut(self, row: int, length: int) -> None:
         """Drop a row's wrong guesses. They never reach into a page that is kept."""
@@ -138,7 +141,7 @@ class TokenCache:
             end = max(ends.get(row, self.length(row)), first)
             soon += pages_for(min(end + HEADROOM, most)) - pages_for(self.length(row))
         n_pages = max(soon, 2 * pool.n_pages) if needed > pool.free else 0
-        if spare := len(pool.kept.spare):
+        if (spare := len(pool.kept.spare)) and self._longest >= WORTH_GROWING:
             keeping = max(soon + spare, KEEPING_GROWTH * pool.n_pages)
             n_pages = max(n_pages, min(keeping, pool.kept.most_spare))
         if n_pages > pool.n_pages:
