@@ -177,7 +177,7 @@ def test_sampled_generation_follows_the_logits_and_the_seed(backend):
     new = model.generate(prompt, 4, temperature=0.9, top_k=40, top_p=0.9, seed=3, stop_at_eos=False)
     logits, uniforms = model.logits(prompt + new[:-1])[4:], np.random.default_rng(3).random(4)
     for token, row, uniform in zip(new, logits, uniforms, strict=True):
-        assert token in allowed(row, 0.9, 40, 0.9, uniform, slack=1e-6 if backend.exact else NEAR)
+        assert token in allowed(row, 0.9, 40, 0.9, 0, uniform, slack=1e-6 if backend.exact else NEAR)
 
 
 def test_a_model_built_from_arrays_matches_its_checkpoint(backend):
