@@ -58,10 +58,11 @@ def guessed(lookup, most=4):
     return [guess.token for guess in lookup.guesses(most)]
 
 
-def test_a_lookup_takes_the_longest_match_and_then_the_latest():
+def test_a_lookup_takes_the_longest_match_and_then_the_latest(monkeypatch):
+    monkeypatch.setattr("octavo.engine.lookup.LEAST_CHANCE", 0)
     lookup = Lookup([1, 2, 3, 50, 51, 9, 3, 60, 61, 8, 3, 70, 71, 2])
     lookup.extend([3])
-    assert guessed(lookup, 1) == [50]
+    assert guessed(lookup, 2) == [50, 51]
     lookup.extend([7, 3, 99])
     assert guessed(lookup) == []
     lookup.extend([3])
