@@ -99,6 +99,16 @@ def test_an_answer_ends_at_its_limit_or_its_stop_in_the_middle_of_a_pass(backend
     assert max(counts[0] for counts in passes if counts[0] < len(prompt)) > 3
 
 
+def test_a_wrong_guess_under_the_last_token_is_not_kept_for_reuse(tmp_path, monkeypatch, passes):
+    monkeypatch.setattr("octavo.engine.engine.PAGE_SIZE", 1)
+    model = ov.load_model(scripted(tmp_path, CYCLE))
+    prompt = [*CYCLE[:12], 50, 51, *CYCLE[:10]]
+    assert model.generate(prompt, 9, stop=model.decode([13])) == [11, 12]
+    assert len(passes) == 2  # the second was fed 11, 12 and 50, and stopped at 13
+    assert passes[1][0] >= 3
+    assert model.complete([*prompt, 11, 12, 13, 14], 1).cached_tokens == len(prompt) + 2
+
+
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize(
     ("family", "kv_dtype"), [("llama", "float16"), ("llama", "int8"), ("gpt2", "float32")]
