@@ -15,7 +15,6 @@ from octavo.attention.cpu.operands import (
     BLOCKS,
     TILE,
     keys_are_blocked,
-    list_blocks,
     prefetch_token,
     stage_meta,
     transpose_keys,
@@ -48,7 +47,7 @@ class Codes(NamedTuple):
     spare: Pointer  # BLOCK * MAX_HEAD_DIM floats
 
 
-_LISTS = 16 * BLOCKS  # in floats
+_LISTS = 12 * BLOCKS  # in floats: three lists of 2 * BLOCKS addresses
 _META = (META_WORDS + 1) * TILE
 CODES_FLOATS = _LISTS + _META + BLOCK * MAX_HEAD_DIM + TILE * MAX_HEAD_DIM
 
@@ -76,6 +75,41 @@ def carve_codes(s: Store, few_rows: bool, memory: Pointer) -> Codes:
 @inline
 def load_codes(at: Pointer, cols: Const) -> Tile:
     return astype(load(cast(at, int8), cols), int16)
+
+
+@inline
+def _list_run(
+    s: Store, row: int, head: int, token: int, count: int, keys: Pointer, values: Pointer, words: Pointer
+) -> None:
+    """The addresses of `count` blocks from `token` on. It walks the pages, to save a division for each."""
+    index, slot = divmod(token, s.page_size)
+    for i in range(count):
+        page = s.pages[row * s.pages_stride + index] + 0 if address_of(s.pages) else row
+        keys[i] = address_of(slot_at(s.k, page, head, slot))
+        values[i] = address_of(slot_at(s.v, page, head, slot))
+        words[i] = address_of(meta_at(s, page, head, slot))
+        slot += BLOCK
+        if slot == s.page_size:
+            index += 1
+            slot = 0
+
+
+@inline
+def _list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: Codes) -> None:
+    """Each block's addresses at its own index, and after the last, the AHEAD that will be read next."""
+    keys = c.blocks
+    values = c.blocks + 2 * BLOCKS
+    first = max(lo - base, 0) // BLOCK
+    stop = min(ceil_div(hi - base, BLOCK), BLOCKS)
+    _list_run(s, row, head, base + first * BLOCK, stop - first, keys + first, values + first, c.words + first)
+    head, token = (head, base + TILE) if base + TILE < hi else (head + 1, lo & -BLOCK)
+    count = min(ceil_div(hi - token, BLOCK), AHEAD)
+    _list_run(s, row, head, token, count, values + stop, cast(c.spare, int64), c.words + stop)
+    for i in range(count, AHEAD):
+        values[stop + i] = values[stop]
+        c.words[stop + i] = c.words[stop]
+    for i in range(AHEAD):
+        keys[stop + i] = values[first + i]
 
 
 @function
@@ -115,14 +149,11 @@ def _stage_values(s: Store, row: int, head: int, base: int, lo: int, hi: int, c:
 @inline
 def reach_codes(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: Codes) -> None:
     """Make ready the codes of those keys lo..hi-1 that are in the tile from `base`."""
-    start = max(lo - base, 0)
-    stop = min(hi - base, TILE)
     if c.in_place:
-        list_blocks(s, row, head, base, lo, hi, c.blocks, AHEAD)
-        for block in range(start // BLOCK, ceil_div(stop, BLOCK)):
-            page, slot = locate(s, row, base + block * BLOCK)
-            c.words[block] = address_of(meta_at(s, page, head, slot))
+        _list_blocks(s, row, head, base, lo, hi, c)
     else:
+        start = max(lo - base, 0)
+        stop = min(hi - base, TILE)
         _stage_keys(s, row, head, base, start, stop, c)
         _stage_values(s, row, head, base, start, stop, c)
 

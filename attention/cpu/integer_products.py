@@ -62,7 +62,7 @@ def _score_in_place(q: Words, lo: int, hi: int, out: Words, c: Codes, rows: Cons
         at = cast(c.blocks[block], uint8)
         coming = cast(c.blocks[block + AHEAD], uint8)
         for word in range(META_WORDS):
-            prefetch_to_l2(cast(c.words[block], float32) + word * c.word_step)
+            prefetch_to_l2(cast(c.words[block + AHEAD], float32) + word * c.word_step)
         even = zeros(rows, BLOCK, int32)
         odd = zeros(rows, BLOCK, int32)
         for pair in range(0, c.dim // 2, 2):

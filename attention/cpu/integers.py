@@ -186,7 +186,7 @@ def attend_integers(a: PlanArgs, first: int, last: int, scratch: Pointer, varian
                 if seen_lo < seen_hi:
                     sums = Words(cast(scores, int32), SCORES)
                     score_codes(Words(cast(queries, int32), stride), rows.rows, seen_lo, seen_hi, sums, codes)
-                if r == 0:  # only now, because scoring in place prefetches them
+                if r == 0:  # only now, so that their prefetch has had time
                     reach_meta(call.store, row, b.head, base, lo, hi, codes)
                 _soften(call, rows, base, queries, stride, scores, parts, codes)
                 if seen_lo < seen_hi:

@@ -89,10 +89,9 @@ def _are_rows(s: Store, pool: Pool) -> bool:
 
 
 @function
-def list_blocks(
-    s: Store, row: int, head: int, base: int, lo: int, hi: int, keys: Pointer, ahead: int
-) -> None:
+def _list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     """Each block's address at its own index, and after the last those that will be read next."""
+    keys = b.blocks
     values = keys + 2 * BLOCKS
     first, stop = max(lo - base, 0) // BLOCK, min(-(-(hi - base) // BLOCK), BLOCKS)
     for block in range(first, stop):
@@ -104,7 +103,7 @@ def list_blocks(
         token = max(token, lo)
     else:
         head, token = (head, base + TILE) if base + TILE < hi else (head + 1, lo)
-    for i in range(ahead):
+    for i in range(b.ahead):
         page, slot = locate(s, row, min(token + i * BLOCK, hi - 1) & -BLOCK)
         values[stop + i] = address_of(slot_at(s.k, page, head, slot))
         keys[stop + i] = values[first + i]
@@ -182,7 +181,7 @@ def reach_tile(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Bu
     """Make ready those of the keys lo..hi-1 that are in the tile from `base`."""
     start, stop = max(lo - base, 0), min(hi - base, TILE)
     if b.keys_in_place or b.values_in_place:
-        list_blocks(s, row, head, base, lo, hi, b.blocks, b.ahead)
+        _list_blocks(s, row, head, base, lo, hi, b)
     if not b.keys_in_place:
         _stage_keys(s, row, head, base, start, stop, b)
     if not b.values_in_place:
