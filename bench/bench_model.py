@@ -104,6 +104,19 @@ def bench_decode_after_2048_tokens(race, engines, rng):
     race_decode(race, "SmolLM2-135M, after 2048 tokens", engines, rng.integers(100, 40000, 2048).tolist(), 12)
 
 
+@pytest.fixture
+def engines_int8_cache(smol, scratch):
+    """llama.cpp is shown at the better of its float16 and its 8-bit cache."""
+    theirs = llama_cpp_engines(smol, scratch)
+    theirs["llama.cpp | Q8_0 cache"] = peers.Isolated(peers.LlamaCpp, scratch / "model.gguf", True, True)
+    yield from closing({OURS: peers.Isolated(peers.Octavo, smol, kv_dtype="int8"), **theirs})
+
+
+def bench_decode_from_an_int8_cache(race, engines_int8_cache, rng):
+    prompt = rng.integers(100, 40000, 2048).tolist()
+    race_decode(race, "SmolLM2-135M, after 2048 tokens, int8 cache", engines_int8_cache, prompt, 12)
+
+
 def bench_prefill(race, engines, rng):
     prompt = rng.integers(100, 40000, 512).tolist()
     contenders = {

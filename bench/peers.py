@@ -159,7 +159,7 @@ def _quiet(level, text, data):
 class LlamaCpp:
     """Through the C API, which has less overhead than the package's `Llama` class."""
 
-    def __init__(self, path, flash):
+    def __init__(self, path, flash, q8_cache=False):
         llama_cpp.llama_log_set(_quiet, None)
         llama_cpp.llama_backend_init()
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
@@ -168,6 +168,8 @@ class LlamaCpp:
         options.n_ctx = options.n_batch = CONTEXT
         options.n_threads = options.n_threads_batch = ov.get_num_threads()
         options.flash_attn_type = int(flash)
+        if q8_cache:  # which needs flash attention
+            options.type_k = options.type_v = llama_cpp.GGML_TYPE_Q8_0
         self.context = llama_cpp.llama_init_from_model(self.model, options)
         self.batch = llama_cpp.llama_batch_init(CONTEXT, 0, 1)
 

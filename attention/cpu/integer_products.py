@@ -91,8 +91,6 @@ def _weigh_block(
 def _weigh_in_place(weights: Words, lo: int, hi: int, out: Words, c: Codes, rows: Const) -> None:
     blocks = c.blocks + 2 * BLOCKS
     wide = c.dim & -VALUE_COLS
-    for col in range(0, c.dim, PANEL):
-        store_rows(out.at + col, out.stride, zeros(rows, PANEL, int32))
     for block in range(lo // BLOCK, ceil_div(hi, BLOCK)):
         at = cast(blocks[block], uint8)
         coming = cast(blocks[block + AHEAD], uint8)
@@ -125,7 +123,10 @@ def score_codes(q: Words, rows: int, lo: int, hi: int, out: Words, c: Codes) -> 
 
 @function
 def weigh_codes(weights: Words, rows: int, lo: int, hi: int, out: Words, c: Codes) -> None:
-    """out[:rows] = weights[:rows, lo:hi] @ values[lo:hi]. The other weights of those blocks must be 0."""
+    """out[:rows] = weights[:rows, lo:hi] @ values[lo:hi].
+
+    `out` must be 0 beforehand, and so must the other weights of the blocks that this touches.
+    """
     if not c.in_place:
         first = lo // 2
         left = Words(weights.at + first, weights.stride)

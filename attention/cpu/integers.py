@@ -15,7 +15,7 @@ from octavo.attention.cpu.integer_products import STAGED_ROWS, Words, score_code
 from octavo.attention.cpu.operands import TILE
 from octavo.attention.cpu.products import FEW_ROWS, SCORES, TALL_ROWS
 from octavo.attention.cpu.softmax import Query, adjust, largest_logit
-from octavo.attention.cpu.state import LARGEST, SUM, VALUES, fold
+from octavo.attention.cpu.state import LARGEST, SUM, VALUES, clear, fold
 from octavo.attention.cpu.tasks import (
     IN_PLACE_ROWS,
     Block,
@@ -126,6 +126,7 @@ def _soften(
         lo, hi = visible(a, b, token)
         lo = max(lo - base, 0)
         hi = min(hi - base, TILE)
+        clear(part, stride - VALUES)
         if hi - lo < TILE:
             fill(weights, TILE // 2, float32(0))
         if lo < hi:
@@ -136,8 +137,6 @@ def _soften(
                     row, lo, hi, o, Query(b.number, token, b.head * a.group + member, position), base, c.spare
                 )
             _make_weights(row, lo, hi, c, weights, part)
-        else:
-            part[SUM] = 0  # so `fold` passes over it
         token, member = (token + 1, 0) if member + 1 == a.group else (token, member + 1)
 
 
