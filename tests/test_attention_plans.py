@@ -183,6 +183,7 @@ def test_a_replay_takes_and_copies_pages_on_pytorchs_stream(cuda, rng, monkeypat
     tokens = normal(rng, 6, 2, 1, 1, 8)
     uploaded = cuda.put(tokens)
     with pytorch.stream(pytorch.new_stream()):
+        ov.rms_norm(pytorch.put(uploaded), None)  # the first call that meets a kind of tensor keeps no plan
         results, wanted = [], []
         for step, (tensor, x) in enumerate(zip([*map(pytorch.put, uploaded)], tokens, strict=True)):
             if step == 3:
