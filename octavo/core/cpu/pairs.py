@@ -19,7 +19,7 @@ def pair_up(low: Any, high: Any) -> Definition:
     lanes = [i // 2 + i % 2 * low.cols for i in range(2 * low.cols)]
 
     def emit(builder: Any, first: Any, second: Any) -> Any:
-        zipped = pick_lanes(builder, *low.split(builder, first), lanes, *high.split(builder, second))
+        zipped = pick_lanes(builder, low.split(builder, first)[0], lanes, high.split(builder, second)[0])
         return result.join(builder, [builder.bitcast(zipped, result.vector)])
 
     return result, emit
@@ -32,7 +32,7 @@ def pair_halves(row: Any) -> Definition:
     lanes = [i // 2 + i % 2 * result.cols for i in range(row.cols)]
 
     def emit(builder: Any, value: Any) -> Any:
-        zipped = pick_lanes(builder, *row.split(builder, value), lanes)
+        zipped = pick_lanes(builder, row.split(builder, value)[0], lanes)
         return result.join(builder, [builder.bitcast(zipped, result.vector)])
 
     return result, emit
