@@ -140,7 +140,7 @@ def test_a_ragged_batch_is_shared_evenly(cuda, rewrite, monkeypatch):
         opening, _, _ = files["attend_decode.cu"].partition("  Shared& shared = *(Shared*)")
         return files | {"attend_decode.cu": opening + COUNT_KEYS}
 
-    def on_an_h100(workspace, args, extent):
+    def on_an_h100(*arguments):
         (launch,) = attend(workspace, args, extent, "exact")
         return [Launch(launch.kernel, len(counts), launch.args._replace(counters=counts))]
 
