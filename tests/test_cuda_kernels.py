@@ -141,7 +141,7 @@ def test_a_ragged_batch_is_shared_evenly(cuda, rewrite, monkeypatch):
         return files | {"attend_decode.cu": opening + COUNT_KEYS}
 
     def on_an_h100(*arguments):
-        (launch,) = attend(workspace, args, extent, "exact")
+        (launch,) = attend(*arguments)
         return [Launch(launch.kernel, len(counts), launch.args._replace(counters=counts))]
 
     rewrite(counting)
