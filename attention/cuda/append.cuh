@@ -50,7 +50,7 @@ DEVICE void put(const Store& s, const Pool& pool, Place at, int head, int word, 
 template <int N>
 DEVICE void append_head(const AppendArgs& a, const Line& line, int index, int token, int head) {
   const Store& s = a.store;
-  int lane = threadIdx.x % 32, head_dim = s.head_dim, rope_dim = a.rope.dim, half = a.rope.half, position = line.k_position + token;
+  int lane = opaque(threadIdx.x % 32), head_dim = s.head_dim, rope_dim = a.rope.dim, half = a.rope.half, position = line.k_position + token;
   Place at = locate(s, line.row, line.keys - line.fresh + token);
   float cos[N], sin[N], keys[2 * N], values[N];  // the keys are followed by their partners
   int channels[2 * N];

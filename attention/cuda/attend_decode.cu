@@ -56,7 +56,7 @@ DEVICE void append_own_keys(AppendArgs a, const Task& task, const Block& b) {
 }
 
 DEVICE void fetch(const Store& s, const Block& b, int base, Stage& stage) {
-  int lane = threadIdx.x % 32;
+  int lane = opaque(threadIdx.x % 32);
   if (base < b.keys.hi) {
     fetch_tile<32>(s, s.k, b, base, lane, [&](int key, int chunk) { return &stage.k[key][chunk]; });
     fetch_tile<32>(s, s.v, b, base, lane, [&](int key, int chunk) { return &stage.v[key][chunk]; });
@@ -73,7 +73,7 @@ DEVICE void attend(const AttendArgs& a, const Block& b, Shared& shared) {
   int start = b.keys.lo < b.keys.hi ? (b.keys.lo / KEYS + warp) * KEYS : b.keys.hi;
   auto& mine = shared.warps[warp];
   ROLLED for (int slot = 0; slot < STAGES; ++slot) fetch(a.store, b, start + slot * TILE_KEYS, mine.ring[slot]);
-  load_queries<THREADS, STRIP_ROWS>(a, b, 0, threadIdx.x, [&](int row, int d) { return (unsigned*)&shared.q[row][q_column(d)]; });
+  load_queries<THREADS, STRIP_ROWS>(a, b, 0, opaque(threadIdx.x), [&](int row, int d) { return (unsigned*)&shared.q[row][q_column(d)]; });
   __syncthreads();
 
   const Keys whole = visible_to_all(a, b);

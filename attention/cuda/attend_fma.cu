@@ -27,7 +27,7 @@ DEVICE void stage(const Store& s, const Block& b, bool values, int base, Shared&
   }
 }
 
-KERNEL __launch_bounds__(THREADS) attend_fma(const PlanArgs p) {
+KERNEL __launch_bounds__(THREADS, 1) attend_fma(const PlanArgs p) {
   follow_previous_kernel();
   const AttendArgs& a = p.call;
   const Block b = find_block(p, ROWS);

@@ -210,7 +210,8 @@ struct Finisher {
   }
 };
 
-KERNEL __launch_bounds__(THREADS, TOKENS <= 16 || (TOKENS == 32 && CODE != I4) ? 2 : 1) linear_stream(const ProductArgs a) {
+// On Hopper a persistent block leaves half the registers to the next kernel's. Elsewhere that limit would spill.
+KERNEL __launch_bounds__(THREADS, PERSISTENT && __CUDA_ARCH__ == 900 ? 2 : 1) linear_stream(const ProductArgs a) {
   let_next_kernel_start();
   Shared& shared = *(Shared*)shared_memory();
   Loader loader;
