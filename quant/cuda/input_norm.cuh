@@ -50,8 +50,9 @@ DEVICE void normalise(const InputNorm& norm, int m, int k, int padded_k, u8* tar
   load_run(x, rows, row, start, k, team);
   if (norm.weight.data) load_run(gains, norm.weight, 0, start, k, team);
 
-  auto mean_of = [&](float* scratch, auto term) {
+  auto mean_of = [&](float* scratch, float centre, bool squared) {
     float sum = 0;
+    auto term = [&](float value) { return squared ? (value - centre) * (value - centre) : value; };
     auto add = [&](const Quad (&run)[NORM_RUN], int first) {
       UNROLL for (int i = 0; i < NORM_RUN; ++i)
         if (first + 4 * i * team.threads < k) sum += (term(run[i][0]) + term(run[i][1])) + (term(run[i][2]) + term(run[i][3]));
@@ -64,8 +65,8 @@ DEVICE void normalise(const InputNorm& norm, int m, int k, int padded_k, u8* tar
     }
     return team.sum(sum, scratch) / k;
   };
-  float centre = norm.centred ? mean_of(warp_sums + THREADS / 32, [](float value) { return value; }) : 0.f;
-  float spread = mean_of(warp_sums, [&](float value) { return (value - centre) * (value - centre); }) + norm.eps;
+  float centre = norm.centred ? mean_of(warp_sums + THREADS / 32, 0.f, false) : 0.f;
+  float spread = mean_of(warp_sums, centre, true) + norm.eps;
   float gain = spread < INFINITE ? rsqrtf(spread) : NOT_A_NUMBER;
   if (team.row >= m) return;
 
