@@ -10,6 +10,7 @@ from numba import float32, int64, uint8, uint16
 
 from octavo.attention.args import BLOCK, MAX_HEAD_DIM, META_WORDS, Pool, Store
 from octavo.attention.cpu.access import locate, meta_at, slot_at
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.convert import fill, item_size, read_floats
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast, prefetch
@@ -47,7 +48,7 @@ BUFFER_FLOATS = _LISTS + BLOCK * MAX_HEAD_DIM + META_WORDS * TILE + 2 * TILE * M
 def carve_buffers(s: Store, few_rows: bool, memory: Pointer, width: int) -> Buffers:
     meta, pieces = memory + (_LISTS + BLOCK * MAX_HEAD_DIM), cast(memory, int64) + 4 * BLOCKS
     keys, blocked, size = meta + META_WORDS * TILE, keys_are_blocked(s), item_size(s.v.dtype)
-    columns, at, column = -(-s.head_dim // PANEL) * PANEL, 0, 0
+    columns, at, column = ceil_div(s.head_dim, PANEL) * PANEL, 0, 0
     for piece in range(columns // 2):
         pieces[piece], column = at + column * size, column + 2 * PANEL
         while column >= columns:
@@ -58,7 +59,7 @@ def carve_buffers(s: Store, few_rows: bool, memory: Pointer, width: int) -> Buff
         dim=s.head_dim,
         key_step=0 if blocked else s.k.token_stride,
         value_step=s.v.token_stride,
-        ahead=min(-(-AHEAD_BYTES // (BLOCK * columns * size)), BLOCKS // 2),
+        ahead=min(ceil_div(AHEAD_BYTES, BLOCK * columns * size), BLOCKS // 2),
         keys=keys,
         values=keys + TILE * width,
         meta=meta,
@@ -93,7 +94,7 @@ def _list_blocks(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: 
     """Each block's address at its own index, and after the last those that will be read next."""
     keys = b.blocks
     values = keys + 2 * BLOCKS
-    first, stop = max(lo - base, 0) // BLOCK, min(-(-(hi - base) // BLOCK), BLOCKS)
+    first, stop = max(lo - base, 0) // BLOCK, min(ceil_div(hi - base, BLOCK), BLOCKS)
     for block in range(first, stop):
         page, slot = locate(s, row, base + block * BLOCK)
         keys[block] = address_of(slot_at(s.k, page, head, slot))
@@ -134,7 +135,7 @@ def prefetch_token(s: Store, pool: Pool, row: int, head: int, token: int) -> Non
 @function
 def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     dim = s.head_dim
-    padded = -(-dim // PANEL) * PANEL
+    padded = ceil_div(dim, PANEL) * PANEL
     for start in range(lo & -BLOCK, hi, BLOCK):
         target = b.keys + start * padded
         if keys_are_blocked(s):

@@ -81,7 +81,7 @@ def linear(
     if dtype == F32:
         return launches + _in_blocks(product, kernels.fma_kernel(code), PANEL, kernels.FMA_TOKENS, 32)
     if shape := _stream_shape(product):
-        return launches + streamed(product, shape, _stream_splits(product, shape))
+        return launches + _streamed(product, shape)
     # At 128 tokens the kernel would spill. The taller tile serves unless it wastes more.
     tokens = 112 if weight.group > 32 and 8 * round_up(m, 112) <= 9 * round_up(m, 64) else 64
     return launches + _in_blocks(
@@ -103,9 +103,8 @@ def with_norm(device: Any, launches: list[Launch], norm: InputNorm) -> list[Laun
         return None
     if args.m > kernel.threads // 32 or not all(map(moves_in_quads, norm[:3])):  # a row needs a warp
         return None
-    if (
-        norm.rows.dtype != F32 or norm.eps < 1e-30
-    ):  # the kernel sums squares in float32, where tiny ones vanish
+    # The kernel sums squares in float32, where tiny ones vanish.
+    if norm.rows.dtype != F32 or norm.eps < 1e-30:
         return None
     return [Launch(kernel, blocks, args._replace(norm=norm)), *launches[1:]]
 
@@ -136,12 +135,9 @@ def _stream_shape(product: Product) -> StreamShape | None:
     return None
 
 
-def _stream_splits(product: Product, shape: StreamShape) -> int:
+def _streamed(product: Product, shape: StreamShape) -> list[Launch]:
     column_blocks = ceil_div(product.weight.n, PANEL * shape.panels)
-    return min(product.gpu.multiprocessors // column_blocks, product.tiles // max(4 * shape.stage_tiles, 8))
-
-
-def streamed(product: Product, shape: StreamShape, splits: int) -> list[Launch]:
+    splits = min(product.gpu.multiprocessors // column_blocks, product.tiles // max(4 * shape.stage_tiles, 8))
     args = product.divided(PANEL * shape.panels, splits, shape.stage_tiles, adds_splits=True)
     kernel = kernels.stream_kernel(product.code, CODES[product.x.dtype], shape)
     # A persistent grid has a block on every multiprocessor, idle or not: a free one would take two blocks of
