@@ -6,7 +6,7 @@ WORKERS ?= logical
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 PROMPT ?= Explain in a short paragraph why the sky is blue.
 
-.PHONY: demo test guarded lint bench gpu gpu-present gpu-smoke gpu-test gpu-sanitize gpu-bench
+.PHONY: demo test test-arm guarded lint api bench gpu gpu-present gpu-smoke gpu-test gpu-sanitize gpu-bench
 
 demo: $(VENV)/installed
 	$(BIN)/octavo generate "$(PROMPT)"
@@ -19,10 +19,25 @@ test: $(VENV)/installed-dev
 guarded: $(VENV)/installed-dev
 	OCTAVO_TEST_GUARDS=1 $(PYTEST) -m "not (cuda or nvrtc or model or process or unguarded) or guarded" $(ARGS)
 
+# The kernels' tests on aarch64, in QEMU. The host compiles the kernels, unless ARM_COMPILER is empty.
+ARM_COMPILER ?= $(BIN)/python
+ARM_TESTS ?= $(patsubst %,tests/test_%.py,arm quantize linear weight_formats grouped attention_random \
+    attention_bits attention_integers packed wide_heads transformer)
+
+test-arm: build/arm/python
+	OCTAVO_TEST_COMPILER=$(ARM_COMPILER) build/arm/python -m pytest -p tests.arm.plugin -m "not (cuda or process)" \
+	    $(ARM_TESTS) $(ARGS)
+
+build/arm/python: tests/arm/set-up $(VENV)/installed
+	tests/arm/set-up build/arm $(BIN)/python numpy ml_dtypes filelock safetensors pytest hypothesis
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p octavo
+
+api: $(VENV)/installed-dev
+	$(BIN)/python -m docs.reference
 
 # The two variables pin OpenBLAS to an old kernel where they are set, which would weaken NumPy as a peer.
 bench: $(VENV)/installed-bench
@@ -34,7 +49,8 @@ bench: $(VENV)/installed-bench
 GPU_PYTEST = OCTAVO_TEST_CUDA=gpu $(PYTHON) -m pytest -q -m "cuda and not model"
 GPU_REPORT ?= build/gpu-benchmarks.md
 GPU_WORKERS ?= 8
-SANITIZED = tests/test_linear.py tests/test_attention.py tests/test_cuda_kernels.py -k "every_kernel or split or ragged or fused_norm"
+SANITIZED = tests/test_linear.py tests/test_attention.py tests/test_cuda_kernels.py tests/test_cuda_formats.py \
+    -k "every_kernel or split or ragged or fused_norm"
 
 gpu: gpu-present
 	$(MAKE) --keep-going -j1 gpu-smoke gpu-test gpu-sanitize gpu-bench

@@ -7,7 +7,7 @@ import numpy as np
 
 from octavo.core.records import NO_HEADS, Array, Bytes, Floats, Heads, Ints
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
 BLOCK = 16  # tokens that a cache keeps together
 
 
@@ -25,12 +25,17 @@ class Line(NamedTuple):
 
 ROW, START, QUERIES, KEYS, NEW, Q_POSITION, K_POSITION = range(FIELDS := len(Line._fields))
 
-# An int8 cache keeps four 32-bit words for each token and head. An outlier is a float32 whose low byte is
+# An int8 cache keeps four 32-bit words for each token and head. An outlier is a float32 whose low bits are
 # replaced by its channel; that channel's code is 0.
 K_SCALE = 0
 OUTLIERS = 1
 V_SCALE = 3
 META_WORDS = 4
+
+
+def channel_mask(head_dim: int) -> int:
+    """The bits of an outlier that hold its channel."""
+    return 0xFF if head_dim <= 256 else 0x3FF
 
 
 Column: TypeAlias = int | Sequence[int] | np.ndarray  # a value for each sequence, or one for all
@@ -80,9 +85,6 @@ class Pool(NamedTuple):
     dim_stride: int
 
 
-NO_POOL = Pool(None, 0, 0, 0, 0, 0, 0)
-
-
 class Store(NamedTuple):
     """Where a layer's keys and values are. Without a page table, a row is one page."""
 
@@ -93,7 +95,8 @@ class Store(NamedTuple):
     pages_stride: int
     page_size: int
     n_kv_heads: int
-    head_dim: int
+    head_dim: int  # of a key
+    value_dim: int  # no more than that
     padded: int  # whether rows of the pools can be read up to a multiple of 16 elements, as zeros
 
     def packed(self) -> "Store":

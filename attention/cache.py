@@ -1,15 +1,18 @@
 """`KVCache`, which holds one layer's keys and values, and `Cache`, the part that every public cache has."""
 
+from itertools import product
 from typing import NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from octavo.attention.allocation import Layout, empty_rows
 from octavo.attention.args import MAX_HEAD_DIM
 from octavo.attention.loans import Loan
 from octavo.attention.pages import CallerPages
-from octavo.attention.rows import CacheRows, key_value_pair, per_row
-from octavo.attention.storage import Storage
+from octavo.attention.pairs import key_value_pair
+from octavo.attention.rows import CacheRows, per_row
+from octavo.attention.storage import HeadShape, Storage
 from octavo.core import checks
 from octavo.core.device import device_named
 from octavo.core.dispatch import Call
@@ -20,6 +23,8 @@ from octavo.core.repeat import describe_with
 
 class Cache:
     """Rows of keys and values. One thread uses a cache at a time."""
+
+    _TO_HOLD_ALL = "A cache made without window= holds every token"
 
     def __init__(self, rows: CacheRows) -> None:
         self._rows = rows
@@ -45,12 +50,21 @@ class Cache:
         return self._rows.free_pages()
 
     def truncate(self, lengths: IntegersLike) -> None:
-        """Keep the first `lengths` tokens (an int, or one a row). It is as if the rest had never come."""
+        """Keep the first `lengths` tokens (an int, or one a row). It is as if the rest had never come.
+
+        A row that holds only a window can be emptied, or go back 32 tokens from the longest that it has been.
+        """
         held = self._rows.lengths
         wanted = per_row("truncate", "lengths", lengths, len(held))
         for row in np.flatnonzero(wanted > held)[:1]:
             raise ValueError(f"truncate: row {row} holds {held[row]} tokens; cannot keep {wanted[row]}")
         shorter = np.flatnonzero(wanted < held)
+        for pool, row in product(self._rows.sliding_pools, shorter.tolist()):
+            if 0 < wanted[row] < pool.shortest(row):
+                raise ValueError(
+                    f"truncate: row {row} holds only a window of {pool.window}, so it can keep 0 tokens or "
+                    f"at least {pool.shortest(row)}; got {wanted[row]}. {self._TO_HOLD_ALL}"
+                )
         self._rows.shrink(shorter, wanted[shorter])
 
     def reset(self) -> None:
@@ -88,7 +102,10 @@ class KVCache(Cache):
     """Keys and values of one layer, for `batch` rows of up to `capacity` tokens.
 
     `dtype` is "float32", "float16", "bfloat16" or "int8". With `page_size`, rows draw pages from one pool
-    of `n_pages`, which by default can fill every row.
+    of `n_pages`, which by default can fill every row. `value_dim` is for values narrower than `head_dim`.
+
+    With a `window`, a row holds only that many of its last tokens, and a few more for `truncate`. `capacity`
+    still bounds its length, and attention takes the window from the cache.
     """
 
     def __init__(
@@ -102,16 +119,17 @@ class KVCache(Cache):
         page_size: int | None = None,
         n_pages: int | None = None,
         device: str = "cpu",
+        value_dim: int | None = None,
+        window: int | None = None,
     ) -> None:
         op = "KVCache"
         n_kv_heads = checks.integer(op, "n_kv_heads", n_kv_heads, 1)
         head_dim = checks.integer(op, "head_dim", head_dim, 1, MAX_HEAD_DIM)
-        shapes = [(n_kv_heads, head_dim)]
-        super().__init__(
-            CacheRows.allocate(
-                op, device_named(op, device), shapes, batch, capacity, dtype, page_size, n_pages
-            )
-        )
+        value_dim = head_dim if value_dim is None else checks.integer(op, "value_dim", value_dim, 1, head_dim)
+        shape = HeadShape(n_kv_heads, head_dim, value_dim)
+        windows = [0 if window is None else checks.integer(op, "window", window, 1)]
+        layout = Layout(batch, capacity, page_size, n_pages)
+        super().__init__(empty_rows(op, device_named(op, device), shape, windows, dtype, layout))
 
     @classmethod
     def wrap(
@@ -120,8 +138,9 @@ class KVCache(Cache):
         """A cache that reads and appends in the caller's float arrays, whatever their strides.
 
         They are (batch, capacity, n_kv_heads, head_dim), or with a (batch, pages) `block_table`,
-        (n_pages, page_size, n_kv_heads, head_dim). `lengths` is copied; the table is read by every call.
-        The arrays must keep their memory: after one is resized, the cache refuses to work.
+        (n_pages, page_size, n_kv_heads, head_dim); `v` may be narrower. `lengths` is copied, and the table is
+        read by every call. The arrays must keep their memory: after one is resized, the cache refuses
+        to work.
         """
         op = "KVCache.wrap"
         with Call(op) as call:
@@ -142,9 +161,8 @@ class KVCache(Cache):
                 pages.prepare(op, np.arange(batch), held, np.zeros_like(held))
             storage = Storage(keys[...], values[...])  # new views, whose shapes the caller cannot set
             cache = cls.__new__(cls)
-            cache._rows = CacheRows(
-                call.device, [storage], held, capacity, pages, (Loan("k", k), Loan("v", v))
-            )
+            loans = (Loan("k", k), Loan("v", v))
+            cache._rows = CacheRows(call.device, [storage], held, capacity, [pages] if pages else [], loans)
             return cache
 
     def append(
@@ -162,14 +180,20 @@ class KVCache(Cache):
         self._rows.append("KVCache.append", [(k, v)], rows, lengths)
 
     def read(self, row: int) -> tuple[Array, Array]:
-        """Copies of a row's keys and values, each (length, n_kv_heads, head_dim); int8 as float32."""
+        """Copies of a row's keys and values, each (length, n_kv_heads, its width); int8 as float32.
+
+        With a window, they are only those of the window.
+        """
         return self._rows.read("KVCache.read", 0, row)
 
     def __repr__(self) -> str:
-        k = self._rows.layers[0].k
+        storage = self._rows.layers[0]
+        n_kv_heads, head_dim, value_dim = storage.shape
+        more = f", value_dim={value_dim}" if value_dim < head_dim else ""
+        more += f", window={storage.window}" if storage.window else ""
         return (
-            f"KVCache(batch={self._rows.batch}, n_kv_heads={k.shape[-2]}, head_dim={k.shape[-1]}, "
-            f"capacity={self.capacity}, dtype='{k.dtype}', device={self.device!r})"
+            f"KVCache(batch={self._rows.batch}, n_kv_heads={n_kv_heads}, head_dim={head_dim}, "
+            f"capacity={self.capacity}, dtype='{storage.k.dtype}', device={self.device!r}{more})"
         )
 
 

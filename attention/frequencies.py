@@ -14,8 +14,12 @@ _REQUIRED = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
     "yarn": ("factor", _ORIGINAL),
+    "divisors": ("divisors",),  # one for each pair: half of a config's "longrope"
 }
-_YARN_OPTIONS = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate")
+_OPTIONAL = {
+    "yarn": ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate"),
+    "divisors": ("attention_factor",),
+}
 
 
 def frequencies(
@@ -34,12 +38,17 @@ def frequencies(
         if key not in given:
             raise ValueError(f"{op}: {kind} rope scaling needs {key}")
     for key in given:
-        if key not in _REQUIRED[kind] + (_YARN_OPTIONS if kind == "yarn" else ()):
+        if key not in _REQUIRED[kind] + _OPTIONAL.get(kind, ()):
             raise ValueError(f"{op}: {kind} rope scaling does not support {key}")
     truncate = checks.flag(op, "truncate", given.pop("truncate", True))
+    divisors = [checks.positive(op, "each of divisors", value) for value in given.pop("divisors", ())]
     p = {key: checks.positive(op, key, value) for key, value in given.items()}
     if kind == "default":
         return base, 1.0
+    if kind == "divisors":
+        if len(divisors) != len(base):
+            raise ValueError(f"{op}: divisors must have {len(base)} numbers; got {len(divisors)}")
+        return base / divisors, p.get("attention_factor", 1.0)
 
     # Each scaling slows some pairs by the factor, and blends into those that it keeps.
     kept = np.zeros_like(base)

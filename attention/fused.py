@@ -20,7 +20,7 @@ from octavo.attention.operands import Inputs, Outputs, checked_store
 from octavo.attention.replay import Advance, Notes, by_value, cache_state, replay
 from octavo.attention.rotary import Rotary, rope_table
 from octavo.attention.rows import CacheRows
-from octavo.attention.scoring import checked_mask, plain_scoring, with_head_terms
+from octavo.attention.scoring import checked_mask, plain_scoring, with_head_terms, within_held_window
 from octavo.attention.sequences import Bounds, DeviceSequences, HostSequences, Lengths, checked_sequences
 from octavo.core import checks
 from octavo.core.device import Step, Workspace
@@ -56,19 +56,19 @@ def fused_attention(
     max_kv_length: int | None = None,
     precision: str = "exact",
 ) -> ArrayLike:
-    """softmax(scale * q k^T) v, in the shape, type and dtype of q.
+    """softmax(scale * q k^T) v, in the shape, type and dtype of q, but as wide as v.
 
-    q is (batch, tokens, n_heads, head_dim); k and v are (batch, tokens, n_kv_heads, head_dim). All are
-    float32, float16, bfloat16 or float64. With a `cache`, k and v are the new tokens, if any, and are
-    appended to its `rows`. `q_lengths` counts each right-padded row's new tokens, and `kv_lengths` each row's
-    keys when there is no cache. With `cu_seqlens` the arrays have no batch axis, and sequence i is their
-    tokens from cu_seqlens[i] up to cu_seqlens[i + 1].
+    q is (batch, tokens, n_heads, head_dim); k and v are (batch, tokens, n_kv_heads, head_dim), and v may be
+    narrower. All are float32, float16, bfloat16 or float64. With a `cache`, k and v are the new tokens, if
+    any, and are appended to its `rows`. `q_lengths` counts each right-padded row's new tokens, and
+    `kv_lengths` each row's keys when there is no cache. With `cu_seqlens` the arrays have no batch axis, and
+    sequence i is their tokens from cu_seqlens[i] up to cu_seqlens[i + 1].
 
     `causal` defaults to whether there is a cache, and takes the queries to be the newest positions; `window`
-    counts the query's own key. A logit is scaled, soft-capped, given its ALiBi term and masked, in that
-    order; `mask` broadcasts to (batch, n_heads, tokens, keys), and `sinks` adds a logit without a value to
-    each head. `return_lse` adds the float32 natural log-sum-exp, of shape q.shape[:-1]. A query with no key
-    gives 0 and -inf.
+    counts the query's own key, and defaults to the cache's. A logit is scaled, soft-capped, given its ALiBi
+    term and masked, in that order; `mask` broadcasts to (batch, n_heads, tokens, keys), and `sinks` adds a
+    logit without a value to each head. `return_lse` adds the float32 natural log-sum-exp, of shape
+    q.shape[:-1]. A query with no key gives 0 and -inf.
 
     `cache_lengths` has the tokens that each sequence holds before the call; the cache's own lengths are then
     neither read nor advanced. `max_q_length` and `max_kv_length` bound a sequence's queries, and its keys
@@ -113,6 +113,10 @@ def fused_attention(
             n_heads, head_dim = inputs.q.shape[2:]
             causal = cache is not None if causal is None else causal
             scoring = plain_scoring(op, head_dim, scale, softcap, causal, window)
+            for pool in () if cached is None else cached.sliding_pools:
+                assert isinstance(sequences, HostSequences)
+                scoring = within_held_window(op, scoring, pool.window)
+                sequences.check_reach(op, pool, scoring.window)
             scoring = with_head_terms(call, scoring, sequences.extent.batch, n_heads, alibi_slopes, sinks)
             if inputs.packed and mask is not None:
                 raise ValueError(f"{op}: a packed batch takes no mask; pad it, or use causal and window")
@@ -142,6 +146,7 @@ def _attend(
 ) -> None:
     """Plan and run a call, and keep the plan if the next call may be like it."""
     workspace = call.workspace
+    placement = cache and cache.placement
     appends = sequences.extent.new > 0
     store = checked_store(call, inputs, outputs, cache, appends)
     steps, table, store = sequences.begin(call, outputs, store, rope)
@@ -153,10 +158,8 @@ def _attend(
 
     advance = None
     if cache is not None and isinstance(sequences, HostSequences):
-        if scoring.mask.data is not None:  # it has to span the keys, so it will have another shape next time
-            return
-        advance = Advance(sequences, table, rope)
-    if sequences.repeatable:
+        advance = Advance(sequences, table, rope, scoring.mask)
+    if sequences.repeatable and placement is (cache and cache.placement):
         written = [outputs.out] if outputs.is_callers else []
         if cache is not None and cache.loans and appends:
             written += cache.layers[0].arrays

@@ -6,8 +6,9 @@ import numpy as np
 
 from octavo.attention.args import MAX_HEAD_DIM, Scoring, Store
 from octavo.attention.cache import KVCache, rows_of
-from octavo.attention.rows import MAX_TOKENS, CacheRows, key_value_pair
-from octavo.attention.storage import Storage
+from octavo.attention.pairs import key_value_pair, values_for
+from octavo.attention.rows import MAX_TOKENS, CacheRows
+from octavo.attention.storage import HeadShape, Storage
 from octavo.core import checks
 from octavo.core.dispatch import Call
 from octavo.core.records import Array, ArrayLike
@@ -20,6 +21,7 @@ class Inputs(NamedTuple):
     k: Array | None
     v: Array | None
     packed: bool
+    value_dim: int
 
     @classmethod
     def checked(
@@ -44,10 +46,11 @@ class Inputs(NamedTuple):
         if (k is None) != (v is None) or (k is None and cache is None):
             raise ValueError(f"{op}: pass both k and v, a cache, or all three")
         if k is None:
-            return cls(q, None, None, packed)
+            assert cache is not None
+            return cls(q, None, None, packed, rows_of(cache).layers[0].shape.value_dim)
         if packed:
             k = _packed_row(op, "k", call.floats("k", k), "n_kv_heads")
-            v = call.floats("v", v, k.shape[1:])[None]
+            v = values_for(call, k[0], v)[None]
             if (k.shape[1], k.shape[3]) != (q.shape[1], q.shape[3]):
                 raise ValueError(
                     f"{op}: packed q and k must agree in tokens and head_dim; "
@@ -59,7 +62,7 @@ class Inputs(NamedTuple):
             raise ValueError(
                 f"{op}: q and k must agree in batch and head_dim; got {q.shape} and {keys.shape}"
             )
-        return cls(q, keys, values, packed)
+        return cls(q, keys, values, packed, values.shape[3])
 
     @property
     def batch(self) -> int:
@@ -95,8 +98,8 @@ class Outputs(NamedTuple):
     def checked(
         cls, call: Call, inputs: Inputs, scoring: Scoring, out: ArrayLike | None, return_lse: bool
     ) -> "Outputs":
-        q, k, v, packed = inputs
-        shape = q.shape[1:] if packed else q.shape
+        q, k, v, packed, value_dim = inputs
+        shape = (*(q.shape[1:3] if packed else q.shape[:3]), value_dim)
         terms = {"mask": scoring.mask.data, "alibi_slopes": scoring.slopes, "sinks": scoring.sinks}
         result = call.output(out, shape, q.dtype, {"q": q, "k": k, "v": v, **terms})
         wanted = checks.flag(call.op, "return_lse", return_lse)
@@ -125,7 +128,7 @@ def checked_store(
 ) -> Store:
     """Where attention finds its keys and values. Without a cache, only keys that are rotated are appended."""
     op = call.op
-    q, k, v, packed = inputs
+    q, k, v, packed, value_dim = inputs
     if cache is None:
         assert k is not None
         keys = call.workspace.array("rotated keys", k.shape, k.dtype) if appends else k
@@ -137,7 +140,8 @@ def checked_store(
         if appends:
             apart |= {"q": q, "k": k, "v": v}
         cache.check_loans(op, writing=appends)
-        cache.check_fits(call, (store.n_kv_heads if k is None else k.shape[2], q.shape[3]), apart)
+        n_kv_heads = store.n_kv_heads if k is None else k.shape[2]
+        cache.check_fits(call, HeadShape(n_kv_heads, q.shape[3], value_dim), apart)
     if q.shape[2] % store.n_kv_heads:
         raise ValueError(
             f"{op}: n_heads must be a multiple of n_kv_heads; got {q.shape[2]} and {store.n_kv_heads}"

@@ -11,7 +11,7 @@ from octavo.core.dispatch import Call, host_integers
 from octavo.core.indices import IntegersLike, device_integers
 from octavo.core.records import Array
 
-CopyPage: TypeAlias = Callable[[int, int, int], None]  # (source page, target page, slots)
+CopyPage: TypeAlias = Callable[[int, int, int, int], None]  # (source page, target page, slots, their window)
 
 
 class PagePool:
@@ -22,6 +22,8 @@ class PagePool:
     A change lies between `begin` and `end`; if it was cut short, as by Ctrl-C, the next `begin` counts anew.
     """
 
+    window = 0  # of its layers, if they hold only that
+
     def __init__(self, rows: int, capacity: int, page_size: int, n_pages: int) -> None:
         self.page_size = page_size
         self.n_pages = n_pages
@@ -31,7 +33,8 @@ class PagePool:
         self.table = np.zeros((rows, max(min(self._row_pages, n_pages), 1)), np.int32)
         self.version = 0  # changes with the table
         self.kept = KeptPages()
-        self._held = [0] * rows
+        self.firsts = [0] * rows  # the first token that each row holds: 0 unless it slides
+        self._held = [0] * rows  # the number of the page after each row's last
         self._users = [0] * n_pages
         self._free = list(range(n_pages))[::-1]
         self._changing = False
@@ -61,14 +64,18 @@ class PagePool:
         """Take back a row's promise."""
         self._promised[row] = 0
 
-    def gather_spare(self, copy_page: CopyPage) -> None:
-        """Move the kept pages to the front of a pool whose rows are empty. The counts wait for `begin`."""
-        spare = self.kept.spare
-        sources = [page for page in spare if page >= len(spare)]
-        moves = dict(zip(sources, (page for page in self._free if page < len(spare)), strict=True))
+    def gather(self, n_pages: int, copy_page: CopyPage) -> None:
+        """Move what is held or kept into the first `n_pages`. The counts wait for the next `begin`."""
+        sources = sorted(set(range(n_pages, self.n_pages)) - set(self._free))
+        targets = sorted(page for page in self._free if page < n_pages)[: len(sources)]
+        moves = dict(zip(sources, targets, strict=True))
         self._changing = True
         for source, target in moves.items():
-            copy_page(source, target, self.page_size)
+            copy_page(source, target, self.page_size, self.window)
+        renumbered = np.arange(self.n_pages, dtype=np.int32)
+        renumbered[n_pages:] = 0
+        renumbered[sources] = targets
+        self.table = renumbered[self.table]
         self.kept.move(moves)
 
     def resize(self, n_pages: int) -> None:
@@ -82,7 +89,10 @@ class PagePool:
         """Start a change. `lengths` has the tokens of every row."""
         if self._changing:
             held = (lengths + self.page_size - 1) // self.page_size
-            in_use = self.table[np.arange(self.table.shape[1]) < held[:, None]]
+            firsts = np.where(lengths > 0, self.firsts, 0)
+            numbers = np.arange(self.table.shape[1])
+            in_use = self.table[(firsts[:, None] // self.page_size <= numbers) & (numbers < held[:, None])]
+            self.firsts = firsts.tolist()
             users = np.bincount(in_use, minlength=self.n_pages)
             self._held = held.tolist()
             self._users = users.tolist()
@@ -96,16 +106,16 @@ class PagePool:
         """Finish a change, once the rows' lengths have taken it in."""
         self._changing = False
 
+    def recount(self, lengths: np.ndarray) -> None:
+        """Put the counts right, if a change was left unfinished."""
+        self.begin(lengths)
+        self.end()
+
     def prepare(
         self, op: str, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray, copy_page: CopyPage
     ) -> None:
         """Give each row room of its own for `counts` more tokens, or raise and change nothing."""
-        size = self.page_size
-        held = self._held
-        fresh = []  # a row, once for each page that it lacks
-        for row, length in zip(rows.tolist(), (lengths + counts).tolist(), strict=True):
-            if length > held[row] * size:
-                fresh += [row] * (ceil_div(length, size) - held[row])
+        fresh = self._fresh_pages(rows, lengths, counts)
         shared = self._pages_to_copy(rows, lengths, counts)
         if len(shared) + len(fresh) > self.free:
             raise ValueError(
@@ -116,18 +126,29 @@ class PagePool:
             self._free.append(self.kept.drop_oldest())
         for row, index, slots in shared:
             source = self.table.item(row, index)
-            copy_page(source, self._free[-1], slots)  # before the table names the copy
+            copy_page(source, self._free[-1], slots, self.window)  # before the table names the copy
             self._take(row, index)
             self._users[source] -= 1
         for row in fresh:
             self._take(row, self._held[row])
             self._held[row] += 1
 
+    def _fresh_pages(self, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> list[int]:
+        """A row, once for each page that it lacks."""
+        size = self.page_size
+        held = self._held
+        fresh = []
+        for row, length in zip(rows.tolist(), (lengths + counts).tolist(), strict=True):
+            if length > held[row] * size:
+                fresh += [row] * (ceil_div(length, size) - held[row])
+        return fresh
+
     def _pages_to_copy(
         self, rows: np.ndarray, lengths: np.ndarray, counts: np.ndarray
     ) -> list[tuple[int, int, int]]:
         """(row, index in its table, slots in use) for each shared page that a row is about to write."""
-        if sum(self._held) + self.free == self.n_pages:  # no page has two users
+        passed = sum(first // self.page_size for first in self.firsts) if self.window else 0
+        if sum(self._held) - passed + self.free == self.n_pages:  # no page has two users
             return []
         shared = []
         leaving: dict[int, int] = {}  # for a page, how many of its users are about to copy it
@@ -149,30 +170,41 @@ class PagePool:
     def shrink(self, row: int, length: int) -> None:
         """Let go of the row's pages beyond its first `length` tokens."""
         keep = ceil_div(length, self.page_size)
+        pages = self.table[row, max(keep, self._first_page(row)) : self._held[row]]
+        self._let_go(pages[::-1].tolist())  # a text's last page first, so that its start outlasts its end
+        self._held[row] = keep
+        if not length:
+            self.firsts[row] = 0
+
+    def _first_page(self, row: int) -> int:
+        return self.firsts[row] // self.page_size
+
+    def _let_go(self, pages: list[int]) -> None:
         kept = self.kept
-        for page in self.table[row, keep : self._held[row]][::-1].tolist():
+        for page in pages:
             self._users[page] -= 1
             if self._users[page]:
                 continue
             if page in kept.key_of:
-                kept.spare[page] = None  # a text's last page first, so that its start outlasts its end
+                kept.spare[page] = None
             else:
                 self._free.append(page)
-        self._held[row] = keep
         while len(kept.spare) > kept.most_spare:
             self._free.append(kept.drop_oldest())
 
-    def keep(self, row: int, keys: list[bytes], start: int) -> None:
-        """Keep a row's full pages from number `start` on. It must never again write to them."""
-        for key, page in zip(keys[start:], self.table[row, start : len(keys)].tolist(), strict=True):
+    def keep(self, row: int, keys: list[bytes], numbers: range) -> None:
+        """Keep those of these full pages that a row still holds. It must never again write to them."""
+        span = slice(max(numbers.start, self._first_page(row)), numbers.stop)
+        for key, page in zip(keys[span], self.table[row, span].tolist(), strict=True):
             if self.kept.by_key.get(key) != page and (replaced := self.kept.add(key, page)) is not None:
                 self._free.append(replaced)
 
     def start_with(self, row: int, keys: list[bytes]) -> None:
         """Make an empty row hold kept pages."""
-        pages = [self.kept.by_key[key] for key in keys]
-        self.table[row, : len(pages)] = pages
-        self._held[row] = len(pages)
+        first = self._first_page(row)
+        pages = [self.kept.by_key[key] for key in keys[first:]]
+        self.table[row, first : len(keys)] = pages
+        self._held[row] = len(keys)
         self.version += 1
         for page in pages:
             self._users[page] += 1
@@ -181,14 +213,17 @@ class PagePool:
     def share(self, source: int, target: int) -> None:
         """Make row `target`, which must be empty, hold the pages of row `source`."""
         self._held[target] = self._held[source]
+        self.firsts[target] = self.firsts[source]
         self.table[target] = self.table[source]
         self.version += 1
-        for page in self.table[source, : self._held[source]].tolist():
+        for page in self.table[source, self._first_page(source) : self._held[source]].tolist():
             self._users[page] += 1
 
 
 class CallerPages:
     """The caller's block table. It is read by every call, so the caller may fill it in as rows grow."""
+
+    window = 0
 
     def __init__(self, op: str, source: IntegersLike, page_size: int, n_pages: int) -> None:
         self.page_size = page_size

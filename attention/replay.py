@@ -15,7 +15,7 @@ from octavo.attention.pages import CallerPages
 from octavo.attention.rows import CacheRows
 from octavo.attention.sequences import HostSequences, is_plain_vector
 from octavo.core.dispatch import Call
-from octavo.core.records import Array, ArrayLike
+from octavo.core.records import Array, ArrayLike, Heads
 from octavo.core.repeat import Repeat, describe_with
 
 MAX_LISTED = 1024  # values of one argument that may go into a key
@@ -64,7 +64,7 @@ def _magnitude(lengths: np.ndarray) -> int:
 class Advance:
     """Brings a plan's sequence table up to date with a cache whose lengths are on the host."""
 
-    def __init__(self, sequences: HostSequences, table: Array, rope: Rope) -> None:
+    def __init__(self, sequences: HostSequences, table: Array, rope: Rope, mask: Heads) -> None:
         extent = sequences.extent
         self._rows = sequences.rows
         self._new = sequences.new
@@ -80,6 +80,8 @@ class Advance:
         if rope.table is not None:
             last_position = len(rope.table) - extent.queries
             self._most_keys = min(self._most_keys, last_position + int(self._new.min()))
+        if mask.data is not None and mask.data.shape[-1] > 1:  # it has to span the keys
+            self._most_keys = min(self._most_keys, mask.data.shape[-1])
 
     def run(
         self, op: str, repeat: Repeat, q: ArrayLike, cache: CacheRows, given: np.ndarray | None
@@ -92,6 +94,8 @@ class Advance:
         if given is not None and not 0 <= min(given.tolist()) <= max(given.tolist()) <= self._most_keys:
             return None
         if cache.pages is not None:
+            if cache.growth_for(self._rows, past, self._new):
+                return None
             self._take_pages(op, repeat, q, cache, past)
         self._keys[...] = keys
         self._q_positions[...] = past
@@ -103,13 +107,13 @@ class Advance:
         return results
 
     def _take_pages(self, op: str, repeat: Repeat, q: ArrayLike, cache: CacheRows, past: np.ndarray) -> None:
-        def copy_page(source: int, target: int, slots: int) -> None:
+        def copy_page(source: int, target: int, slots: int, window: int) -> None:
             with Call(op) as call:
                 call.array("q", q)  # which gives the copy its stream
-                cache.copy_page(source, target, slots)
+                cache.copy_page(source, target, slots, window)
 
         cache.take_pages(op, self._rows, past, self._new, copy_page)
-        cache.send_table(repeat.write)
+        cache.send_tables(repeat.write)
 
 
 class Notes(NamedTuple):

@@ -26,7 +26,8 @@ class Rotary:
     """Rotates the first `dim` channels of each head by their position.
 
     Channel i pairs with i + dim/2, or with its neighbour if `interleaved`. `scaling` is a mapping like a
-    config.json's `rope_scaling`, whose rope_type is "linear", "llama3" or "yarn".
+    config.json's `rope_scaling`, whose rope_type is "linear", "llama3" or "yarn"; or it is "divisors", with
+    a list of that name that divides each pair's frequency, and perhaps an attention_factor.
     """
 
     def __init__(

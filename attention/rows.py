@@ -1,22 +1,23 @@
 """The inside of a cache: the lengths and pages of its rows, which any number of layers share."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Self
+from itertools import product
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from octavo.attention.args import BLOCK, MAX_HEAD_DIM, NO_ROPE, AppendArgs, Store, sequence_table
+from octavo.attention.args import NO_ROPE, AppendArgs, Store, sequence_table
 from octavo.attention.kernels import kernels_for
 from octavo.attention.loans import Loan
 from octavo.attention.pages import CallerPages, CopyPage, PagePool
-from octavo.attention.storage import Storage
+from octavo.attention.pairs import key_value_pair
+from octavo.attention.sliding import SlidingPool
+from octavo.attention.storage import HeadShape, Storage
 from octavo.core import checks
-from octavo.core.arithmetic import ceil_div, round_up
+from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device
 from octavo.core.dispatch import Call, host_integers
-from octavo.core.dtypes import dtype_named
 from octavo.core.indices import IntegersLike
 from octavo.core.libraries import ALIGNMENT
 from octavo.core.records import Array, ArrayLike, heads
@@ -33,24 +34,15 @@ def per_row(op: str, name: str, value: IntegersLike, rows: int, most: int = MAX_
     return array if array.ndim else np.full(rows, array)
 
 
-def key_value_pair(call: Call, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array]:
-    """Views of k and v, which must agree in dtype and in their four axes."""
-    k = call.floats("k", k)
-    if k.ndim != 4:
-        raise ValueError(f"{call.op}: k must have shape (batch, tokens, n_kv_heads, head_dim); got {k.shape}")
-    checks.integer(call.op, "n_kv_heads", k.shape[2], 1)
-    checks.integer(call.op, "head_dim", k.shape[3], 1, MAX_HEAD_DIM)
-    v = call.floats("v", v, k.shape)
-    if v.dtype != k.dtype:
-        raise TypeError(f"{call.op}: k and v must have one dtype; got {k.dtype} and {v.dtype}")
-    return k, v
+class Placement:
+    """Stands for the addresses of a cache's storage. Plans that hold those go when it does."""
 
 
 class CacheRows:
     """What lies behind a public cache. One thread uses it at a time.
 
     Tokens come in by `make_room`, then the kernels, then `commit`. Until the last of those, the rows read as
-    they did before, so an error or an interrupt leaves nothing to undo.
+    they did before, so an error or an interrupt leaves nothing to undo. Both may move a sliding pool.
     """
 
     def __init__(
@@ -59,74 +51,47 @@ class CacheRows:
         layers: list[Storage],
         lengths: np.ndarray,
         capacity: int,
-        pages: PagePool | CallerPages | None = None,
+        paging: Sequence[PagePool | CallerPages] = (),
         loans: tuple[Loan, ...] = (),
     ) -> None:
+        """`paging` has the pages of each window that the layers have, those that hold most first."""
         self.device = device
         self.layers = layers
         self.lengths = lengths
         self.capacity = capacity
-        self.pages = pages
+        self.pages = paging[0] if paging else None
+        self.pools = [pages for pages in paging if isinstance(pages, PagePool)]
+        self.sliding_pools = [pages for pages in paging if isinstance(pages, SlidingPool)]
         self.loans = loans  # the caller's arrays, if the layers are views of them
-        self._table = None if pages is None else device.upload(pages.table)
-        self._table_version = 0
-
-    @classmethod
-    def allocate(
-        cls,
-        op: str,
-        device: Device,
-        shapes: list[tuple[int, int]],
-        batch: int,
-        capacity: int,
-        dtype: DTypeLike,
-        page_size: int | None,
-        n_pages: int | None,
-    ) -> Self:
-        """Empty rows, with storage of their own for layers of the given (n_kv_heads, head_dim)."""
-        batch = checks.integer(op, "batch", batch)
-        capacity = checks.integer(op, "capacity", capacity, 0, MAX_TOKENS)
-        element = dtype_named(op, "dtype", dtype, CACHE_DTYPES)
-        if page_size is None:
-            if n_pages is not None:
-                raise ValueError(f"{op}: n_pages needs a page_size")
-            slots = round_up(capacity, BLOCK)
-            count = batch
-        else:
-            slots = checks.integer(op, "page_size", page_size, 1, MAX_TOKENS)
-            count = (
-                batch * ceil_div(capacity, slots)
-                if n_pages is None
-                else checks.integer(op, "n_pages", n_pages)
-            )
-        with device.current():
-            layers = [Storage.allocate(device, count, slots, *shape, element) for shape in shapes]
-            pages = None if page_size is None else PagePool(batch, capacity, slots, count)
-            rows = cls(device, layers, np.zeros(batch, np.int64), capacity, pages)
-            device.synchronize()  # appends may come on other streams
-        return rows
+        self.placement = Placement()
+        self._paging = paging
+        self._tables = {pages.window: device.upload(pages.table) for pages in paging}
+        self._table_versions = dict.fromkeys(self._tables, 0)
 
     @property
     def batch(self) -> int:
         return len(self.lengths)
 
     def free_pages(self) -> int | None:
-        if not isinstance(self.pages, PagePool):
+        """A sliding pool also counts those that it has yet to allocate."""
+        if not self.pools:
             return None
-        self.pages.begin(self.lengths)  # which puts the counts right after an unfinished change
-        self.pages.end()
-        return self.pages.free
+        pool = self.pools[0]
+        pool.recount(self.lengths)
+        return pool.free + (pool.most_pages - pool.n_pages if pool.window else 0)
 
     def store(self, layer: int) -> Store:
-        """A layer as kernels see it. Its page table is as new as the last `send_table`."""
-        return self.layers[layer].store(self._table)
+        """A layer as kernels see it. Its page table is as new as the last `send_tables`."""
+        storage = self.layers[layer]
+        return storage.store(self._tables.get(storage.window))
 
     @cached_property
     def description(self) -> tuple[Hashable, list[Array]]:
-        """All that a plan may assume of one layer that never grows, and the arrays that it may point at."""
-        arrays = self.layers[0].arrays + ([] if self._table is None else [self._table])
+        """All that a plan may assume of a cache of one layer, and the arrays that it may point at."""
+        (layer,) = self.layers
+        arrays = [*layer.arrays, *self._tables.values()]
         layouts = [(a.shape, a.strides, a.dtype, self.device.address(a) % ALIGNMENT) for a in arrays]
-        kind = (self.device.name, type(self.pages), bool(self.loans), self.batch, self.capacity)
+        kind = (self.device.name, type(self.pages), bool(self.loans), self.batch, self.capacity, layer.window)
         return repr((kind, layouts)), arrays  # a string remembers its hash
 
     # Checks.
@@ -146,15 +111,14 @@ class CacheRows:
         for loan in self.loans:
             loan.check(op, writing)
 
-    def check_fits(
-        self, call: Call, shape: tuple[int, ...], arrays: dict[str, Array], layer: int = 0
-    ) -> None:
-        """Check that tokens of (n_kv_heads, head_dim) fit, and that writing them cannot change `arrays`."""
+    def check_fits(self, call: Call, shape: HeadShape, arrays: dict[str, Array], layer: int = 0) -> None:
+        """Check that tokens of this shape fit, and that writing them cannot change `arrays`."""
         call.on("cache", self.device)
         storage = self.layers[layer]
-        if shape != storage.k.shape[-2:]:
+        if shape != storage.shape:
             raise ValueError(
-                f"{call.op}: the cache holds (n_kv_heads, head_dim) = {storage.k.shape[-2:]}; got {shape}"
+                f"{call.op}: the cache holds (n_kv_heads, head_dim, value_dim) = {tuple(storage.shape)}; "
+                f"got {tuple(shape)}"
             )
         for name, array in arrays.items():
             if self.loans and any(self.device.overlap(array, own) for own in storage.arrays):
@@ -178,28 +142,54 @@ class CacheRows:
                 f"{op}: {counts[i]} new tokens at position {past[i]} overflow a cache of {self.capacity}"
             )
         self.device.refuse_capture(op, "a cache keeps its lengths on the host")
+        for pool, n_pages in self.growth_for(rows, past, counts):
+            self.resize_pool(pool, n_pages)
         self.take_pages(op, rows, past, counts, self.copy_page)
         return past
+
+    def growth_for(
+        self, rows: np.ndarray, past: np.ndarray, counts: np.ndarray
+    ) -> list[tuple[PagePool, int]]:
+        """The sliding pools that must grow before they can take these tokens, and their new sizes."""
+        growth: list[tuple[PagePool, int]] = []
+        for pool in self.sliding_pools:
+            pool.recount(self.lengths)
+            if (n_pages := pool.pages_to_take(rows, past, counts)) > pool.n_pages:
+                growth.append((pool, n_pages))
+        return growth
 
     def take_pages(
         self, op: str, rows: np.ndarray, past: np.ndarray, counts: np.ndarray, copy_page: CopyPage
     ) -> None:
-        """The rest of `make_room`, for tokens that are known to be within the capacity."""
-        if self.pages is not None:
-            self.pages.begin(self.lengths)
-            self.pages.prepare(op, rows, past, counts, copy_page)
+        """The rest of `make_room`, for tokens that are known to be within the capacity and the pools."""
+        for pages in self._paging:
+            pages.begin(self.lengths)
+            pages.prepare(op, rows, past, counts, copy_page)
 
-    def send_table(self, write: Callable[[Array, np.ndarray], None]) -> None:
-        """Bring the device's copy of the page table up to date."""
-        if self.pages is not None and self._table_version != self.pages.version:
-            write(self._table, self.pages.table)
-            self._table_version = self.pages.version
+    def send_tables(self, write: Callable[[Array, np.ndarray], None]) -> None:
+        """Bring the device's copies of the page tables up to date."""
+        for pages in self._paging:
+            if self._table_versions[pages.window] != pages.version:
+                write(self._tables[pages.window], pages.table)
+                self._table_versions[pages.window] = pages.version
 
     def commit(self, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Take in the tokens that were written since `make_room`."""
         self.lengths[rows] = lengths
-        if self.pages is not None:
-            self.pages.end()
+        for pool in self.pools:
+            pool.end()
+        if self.sliding_pools and not self.sliding_pools[0].is_managed:
+            self.slide(rows.tolist())
+            for pool in self.sliding_pools:
+                self.resize_pool(pool, pool.pages_to_rest())
+
+    def slide(self, rows: list[int]) -> None:
+        """Give back the pages that have fallen behind these rows' windows."""
+        for pool in self.sliding_pools:
+            pool.begin(self.lengths)
+            for row in rows:
+                pool.slide(row, self.lengths.item(row))
+            pool.end()
 
     def append(
         self,
@@ -214,7 +204,7 @@ class CacheRows:
             pairs = [key_value_pair(call, k, v) for k, v in pairs]
             batch, tokens = pairs[0][0].shape[:2]
             for layer, (k, v) in enumerate(pairs):
-                self.check_fits(call, k.shape[2:], {"k": k, "v": v}, layer)
+                self.check_fits(call, HeadShape.of(k, v), {"k": k, "v": v}, layer)
                 if k.shape[:2] != (batch, tokens):
                     raise ValueError(
                         f"{op}: every layer needs (batch, tokens) = {(batch, tokens)}; got {k.shape[:2]}"
@@ -222,7 +212,7 @@ class CacheRows:
             chosen = self.select(op, rows, batch)
             counts = per_row(op, "lengths", tokens if lengths is None else lengths, batch, tokens)
             past = self.make_room(op, chosen, counts)
-            self.send_table(self.device.write)
+            self.send_tables(self.device.write)
             table = self.device.upload(sequence_table(chosen, 0, past + counts, counts, past))
             steps = []
             for layer, (k, v) in enumerate(pairs):
@@ -231,68 +221,78 @@ class CacheRows:
             self.device.run(steps)
             self.commit(chosen, past + counts)
 
-    def resize_pool(self, n_pages: int) -> None:
-        """Move into a pool of `n_pages`, a layer at a time. Every address changes.
+    def resize_pool(self, pool: PagePool, n_pages: int) -> None:
+        """Move a pool's layers into `n_pages`, one at a time. What is held and kept must fit.
 
-        It may be smaller only if the rows are empty and the kept pages fit.
+        At no moment does the pool count more pages than a layer has.
         """
-        pool = self.pages
-        assert isinstance(pool, PagePool)
-        self.free_pages()
+        if n_pages == pool.n_pages:
+            return
+        self.placement = Placement()
+        vars(self).pop("description", None)
+        pool.recount(self.lengths)
         kept = 0 if pool.blank == pool.n_pages else min(pool.n_pages, n_pages)
         if n_pages < pool.n_pages:
-            pool.gather_spare(self.copy_page)
+            pool.gather(n_pages, self.copy_page)
+            pool.resize(n_pages)
         with self.device.current():
             for index, layer in enumerate(self.layers):
-                self.layers[index] = layer.resized(self.device, n_pages, kept)
+                if layer.window == pool.window:
+                    self.layers[index] = layer.resized(self.device, n_pages, kept)
             pool.resize(n_pages)
-            self._table = self.device.upload(pool.table)
-        self.free_pages()  # which counts them
+            self._tables[pool.window] = self.device.upload(pool.table)
+        pool.recount(self.lengths)
 
     # Reading, cutting and copying.
 
     def read(self, op: str, layer: int, row: int) -> tuple[Array, Array]:
-        """Copies of one layer's keys and values for a row."""
+        """Copies of one layer's keys and values for a row: all of them, or its window."""
         row = checks.integer(op, "row", row, 0, self.batch - 1)
         self.check_loans(op, writing=False)
+        storage = self.layers[layer]
         length = self.lengths.item(row)
+        pages = [row]
         with self.device.current():
             self.device.refuse_capture(op, "a cache keeps its lengths on the host")
             if isinstance(self.pages, CallerPages):
                 self.pages.prepare(op, np.array([row]), np.array([length]), np.array([0]))
-            if self.pages is None:
-                pages = [row]
-            else:
-                pages = self.pages.table[row, : ceil_div(length, self.pages.page_size)].tolist()
-            k, v = self.layers[layer].read(self.device, pages, length)
-            return self.device.upload(k), self.device.upload(v)
+            for paging in (paging for paging in self._paging if paging.window == storage.window):
+                passed = max(length - storage.window, 0) // paging.page_size if storage.window else 0
+                pages = paging.table[row, passed : ceil_div(length, paging.page_size)].tolist()
+                length -= passed * paging.page_size
+            k, v = storage.read(self.device, pages, length)
+            return self.device.upload(k[-storage.window :]), self.device.upload(v[-storage.window :])
 
     def shrink(self, rows: int | np.ndarray, lengths: int | np.ndarray) -> None:
         """Cut one row, or several at once, to `lengths`."""
-        if not isinstance(self.pages, PagePool):
+        with self.changing_pools():
             self.lengths[rows] = lengths
-            return
-        self.pages.begin(self.lengths)
-        self.lengths[rows] = lengths
-        for row in np.atleast_1d(rows).tolist():
-            self.pages.shrink(row, self.lengths.item(row))
-        self.pages.end()
+            for pool, row in product(self.pools, np.atleast_1d(rows).tolist()):
+                pool.shrink(row, self.lengths.item(row))
 
     def copy_row(self, source: int, target: int) -> None:
         """Make one row a copy of another. If this is cut short, doing it again completes it."""
         self.shrink(target, 0)
-        if isinstance(self.pages, PagePool):
-            self.pages.begin(self.lengths)
-            self.pages.share(source, target)
-            self.lengths[target] = self.lengths[source]
-            self.pages.end()
-        else:
-            self.copy_page(source, target, self.lengths.item(source))
+        if not self.pools:
+            self.copy_page(source, target, self.lengths.item(source), 0)
+        with self.changing_pools():
+            for pool in self.pools:
+                pool.share(source, target)
             self.lengths[target] = self.lengths[source]
 
-    def copy_page(self, source: int, target: int, slots: int) -> None:
-        """Copy the first `slots` tokens of a page, in every layer."""
+    @contextmanager
+    def changing_pools(self) -> Iterator[None]:
+        """Hold this around a change to the pools and the lengths. One that is cut short is not ended."""
+        for pool in self.pools:
+            pool.begin(self.lengths)
+        yield
+        for pool in self.pools:
+            pool.end()
+
+    def copy_page(self, source: int, target: int, slots: int, window: int) -> None:
+        """Copy the first `slots` tokens of a page, in every layer with this window."""
         with self.device.current():
             for layer in self.layers:
-                self.device.uses(layer.arrays)
-                layer.copy_page(source, target, slots)
+                if layer.window == window:
+                    self.device.uses(layer.arrays)
+                    layer.copy_page(source, target, slots)

@@ -24,6 +24,15 @@ def plain_scoring(
     )
 
 
+def within_held_window(op: str, scoring: Scoring, held: int) -> Scoring:
+    """`scoring` for a cache that holds only a window, which is then the default."""
+    if not scoring.causal:
+        raise ValueError(f"{op}: the cache holds only a window of {held}, which needs causal=True")
+    if scoring.window > held:
+        raise ValueError(f"{op}: the cache holds only a window of {held}; got window={scoring.window}")
+    return scoring._replace(window=scoring.window or held)
+
+
 def with_head_terms(
     call: Call,
     scoring: Scoring,

@@ -18,6 +18,7 @@ from octavo.attention.args import (
     NO_INTEGERS,
     NO_PAGE_CHECK,
     Q_POSITION,
+    QUERIES,
     START,
     DescribeArgs,
     Extent,
@@ -33,6 +34,7 @@ from octavo.attention.kernels import gpu_kernels_for
 from octavo.attention.operands import Inputs, Outputs
 from octavo.attention.pages import CallerPages, PagePool
 from octavo.attention.rows import MAX_TOKENS, CacheRows, per_row
+from octavo.attention.sliding import SlidingPool
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Step
@@ -107,7 +109,7 @@ def _check_combination(
         )
     if lengths.cache_lengths is not None and isinstance(cache.pages, PagePool):
         raise ValueError(
-            f"{op}: a cache with a page pool of its own keeps its own lengths; "
+            f"{op}: a cache with a window or a page pool of its own keeps its own lengths; "
             "for cache_lengths, use KVCache.wrap with a block_table"
         )
 
@@ -198,13 +200,29 @@ class HostSequences:
             if bound is not None and longest > bound:
                 raise ValueError(f"{op}: {name} is {bound}, but a sequence has {longest} tokens")
 
+    def check_reach(self, op: str, pool: SlidingPool, window: int) -> None:
+        """Refuse queries that are older than the new keys, if they would see keys that are no longer held."""
+        queries = self.table[:, QUERIES]
+        older = queries - self.new
+        if older.max(initial=0) <= 1:  # a row always holds the window of its last token
+            return
+        self.repeatable = False
+        oldest = np.maximum(self.past - older + 1 - window, 0)
+        firsts = np.array(pool.firsts)[self.rows]
+        for i in np.flatnonzero((oldest < firsts) & (queries > 0))[:1]:
+            raise ValueError(
+                f"{op}: {queries[i]} queries reach back to key {oldest[i]} of row {self.rows[i]}, "
+                f"which holds only a window, from key {firsts[i]}"
+            )
+
     def begin(
         self, call: Call, outputs: Outputs, store: Store, rope: Rope
     ) -> tuple[list[Step], Array, Store]:
-        """Make room in the cache. Returns no steps, the table on the device, and `store` as it is."""
+        """Make room in the cache. Returns no steps, the table on the device, and the store."""
         if self._cache is not None:
             self._cache.make_room(call.op, self.rows, self.new, self.past)
-            self._cache.send_table(call.device.write)
+            self._cache.send_tables(call.device.write)
+            store = self._cache.store(0)  # which making room may have moved
         if self._has_padding:
             outputs.clear()
         return [], call.device.upload(self.table), store

@@ -11,6 +11,7 @@ from octavo.engine.model import Model
 from octavo.info import show_config
 from octavo.quant.convert import dequantize, embedding, permute, quantize
 from octavo.quant.files import load, save
+from octavo.quant.grouped import grouped_linear
 from octavo.quant.linear import linear
 from octavo.quant.weight import QuantizedWeight
 from octavo.transformer.norms import layer_norm, rms_norm
@@ -29,6 +30,7 @@ __all__ = [
     "embedding",
     "fused_attention",
     "get_num_threads",
+    "grouped_linear",
     "layer_norm",
     "linear",
     "load",

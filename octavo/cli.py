@@ -14,9 +14,9 @@ from octavo.core.dtypes import PRECISIONS
 from octavo.parallel.job import joined
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_HELP = "a folder, or a name on the Hugging Face hub"
-BITS = {"8": 8, "4": 4, "float": None}
-GROUP_SIZES = {"32": 32, "64": 64, "128": 128, "row": None}
+MODEL_HELP = "a folder, a GGUF file, or a name on the Hugging Face hub"
+BITS = {"8": 8, "6": 6, "5": 5, "4": 4, "float": None}
+GROUP_SIZES = {"16": 16, "32": 32, "64": 64, "128": 128, "row": None}
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141  # the last two as a shell reports those signals
 RANK_0_HEAD_START = 1.0  # seconds
 
@@ -38,8 +38,22 @@ def _choice(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _add_format(add: Callable[..., Any]) -> None:
-    add("--bits", **_choice(BITS), help="of a weight (default: as saved, or 8)")
+    add("--revision", metavar="REV", help="of a model on the hub: a branch, a tag or a commit")
+    add("--bits", **_choice(BITS), help="of a weight (default: as saved, or 8 and rotated)")
     add("--group-size", **_choice(GROUP_SIZES), help="weights that share a scale (default: as saved, or 64)")
+
+
+def _add_budget(add: Callable[..., Any]) -> None:
+    add(
+        "--budget", type=float, metavar="BITS", help="mean bits a weight; Octavo chooses each matrix's format"
+    )
+    add(
+        "--calibration",
+        action="append",
+        metavar="FILE",
+        help="text to fit the rounding to; may be repeated (default: with a budget, the model's own)",
+    )
+    add("--no-calibration", action="store_true", help="round plainly")
 
 
 def _add_placement(add: Callable[..., Any]) -> None:
@@ -51,8 +65,9 @@ def _add_placement(add: Callable[..., Any]) -> None:
 
 def _add_running(add: Callable[..., Any]) -> None:
     _add_format(add)
+    _add_budget(add)
     _add_placement(add)
-    add("--precision", choices=PRECISIONS, default="fast", help="of the products (default: %(default)s)")
+    add("--precision", choices=("auto", *PRECISIONS), default="auto", help="of the products (default: auto)")
     add("--threads", type=int, metavar="N", help="of each rank (default: its share of the cores)")
 
 
@@ -95,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("out", metavar="OUT", help="a new folder")
     _add_format(add)
+    _add_budget(add)
 
     add = command("eval", commands.evaluate)
     add("model", metavar="MODEL", help=MODEL_HELP)

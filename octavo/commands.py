@@ -5,30 +5,43 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from octavo.checkpoints.checkpoint import Checkpoint
 from octavo.checkpoints.recipe import Recipe, choose_recipe
-from octavo.checkpoints.saving import quantize_checkpoint
+from octavo.checkpoints.saving import new_folder, quantize_checkpoint
+from octavo.checkpoints.text import Vocabulary
 from octavo.core import checks
 from octavo.core.cpu.count import MAX_THREADS, set_num_threads
 from octavo.engine import evaluate as evaluation
 from octavo.engine.answers import checked_stops
+from octavo.engine.calibration import fitted_weights, needs_samples
 from octavo.engine.choosing import searches_of
-from octavo.engine.loading import load_model, with_progress
+from octavo.engine.loading import load_model
 from octavo.engine.model import Model, engine_of
 from octavo.engine.plan import make_plan
+from octavo.engine.progress import with_progress
 from octavo.engine.ranks import join_ranks
 from octavo.engine.request import Options
+from octavo.engine.samples import checked_calibration
 from octavo.engine.sampling import Sampler
 from octavo.engine.steering import checked_penalty
 from octavo.info import show_config
 from octavo.parallel.group import world
 from octavo.parallel.job import joined
 
-LAYOUT_FLAGS = ("bits", "group_size", "kv_dtype", "device", "tensor_parallel", "pipeline_parallel")
+LAYOUT_FLAGS = (
+    "revision",
+    "bits",
+    "group_size",
+    "kv_dtype",
+    "device",
+    "tensor_parallel",
+    "pipeline_parallel",
+)
 ANSWER_FLAGS = ("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "stop")
 WORST_SHOWN = 5
 FORGET = "/clear"
@@ -48,20 +61,42 @@ def _size(nbytes: float) -> str:
 
 def _format(recipe: Recipe) -> str:
     if recipe.bits is None:
-        return "float weights"
+        return recipe.foreign or "float weights"
+    if recipe.budget is not None:
+        return f"a budget of {recipe.budget:g} bits a weight"
     scales = f"in groups of {recipe.group_size}" if recipe.group_size else "with a scale per row"
-    kept = f" ({' and '.join(recipe.keep_int8)} in int8)" if recipe.bits == 4 and recipe.keep_int8 else ""
-    return f"int{recipe.bits} {scales}{kept}"
+    kept = f" ({' and '.join(recipe.keep_int8)} in int8)" if recipe.bits < 8 and recipe.keep_int8 else ""
+    return f"{'rotated ' * recipe.rotated}int{recipe.bits} {scales}{kept}"
+
+
+def _calibration(op: str, args: Namespace) -> list[str] | str | None:
+    if args.calibration is None:
+        return None if args.no_calibration else "auto"
+    if args.no_calibration:
+        raise ValueError(f"{op}: --calibration cannot go with --no-calibration")
+    texts = [evaluation.read_text(op, Path(file).expanduser()) for file in args.calibration]
+    return checked_calibration(op, texts)
 
 
 def _layout(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in LAYOUT_FLAGS}
 
 
-def _load(args: Namespace) -> Model:
+def _load(op: str, args: Namespace) -> Model:
     if args.threads is not None:
         set_num_threads(checks.integer("--threads", "the count", args.threads, 1, MAX_THREADS))
-    return load_model(args.model, precision=args.precision, **_layout(args))
+    options = {"precision": args.precision, "budget": args.budget, "calibration": _calibration(op, args)}
+    return load_model(args.model, **options, **_layout(args))
+
+
+def _loads_slowly(args: Namespace) -> bool:
+    """Whether loading takes minutes, which a mistake that is found only afterwards would waste."""
+    return args.budget is not None or args.calibration is not None
+
+
+def _outline(op: str, model: str, revision: str | None) -> evaluation.Outline:
+    checkpoint = Checkpoint(op, model, revision)
+    return evaluation.Outline(checkpoint.vocabulary(), checkpoint.architecture)
 
 
 def _answering(op: str, args: Namespace) -> dict[str, Any]:
@@ -81,7 +116,10 @@ def generate(args: Namespace) -> None:
     op = "generate"
     _, ranks = join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
     options = Options(args.max_new_tokens, **_answering(op, args))
-    engine = engine_of(_load(args))
+    if _loads_slowly(args):
+        vocabulary = _outline(op, args.model, args.revision).vocabulary
+        vocabulary.encode(op, args.prompt, chat=not args.raw and vocabulary.chat_template is not None)
+    engine = engine_of(_load(op, args))
     chat = not args.raw and engine.vocabulary.chat_template is not None
     (request,) = engine.order(op, args.prompt, options._replace(chat=chat)).requests
     if not args.raw and not chat:
@@ -122,9 +160,10 @@ def chat(args: Namespace) -> None:
     op = "chat"
     rank, ranks = join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
     options = _answering(op, args)
-    model = _load(args)
-    if engine_of(model).vocabulary.chat_template is None:
-        raise ValueError(f"{op}: {args.model} has no chat template; use `octavo generate`")
+    if _loads_slowly(args):
+        _check_template(op, args.model, _outline(op, args.model, args.revision).vocabulary)
+    model = _load(op, args)
+    _check_template(op, args.model, engine_of(model).vocabulary)
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     history: list[dict[str, str]] = []
     lines = _typed_lines()
@@ -147,6 +186,11 @@ def chat(args: Namespace) -> None:
         limit = min(room, args.max_new_tokens)
         answer = _answer(op, model, [*system, *kept], Options(limit, **options), interruptible=ranks == 1)
         history = [*kept, {"role": "assistant", "content": answer}]
+
+
+def _check_template(op: str, model: str, vocabulary: Vocabulary) -> None:
+    if vocabulary.chat_template is None:
+        raise ValueError(f"{op}: {model} has no chat template; use `octavo generate`")
 
 
 def _typed_lines() -> Iterator[str]:
@@ -200,13 +244,19 @@ def _answer(
 def quantize(args: Namespace) -> None:
     """Write a model, quantized, as a self-contained folder."""
     op = "quantize"
-    recipe, checkpoint = (
-        choose_recipe(op, None, args.bits, args.group_size, "auto"),
-        Checkpoint(op, args.model),
-    )
-    report = quantize_checkpoint(
-        op, checkpoint, args.out, recipe, lambda n: with_progress(n, "quantizing", True)
-    )
+    recipe = choose_recipe(op, None, args.bits, args.group_size, "auto", args.budget)
+    texts = _calibration(op, args)
+    checkpoint = Checkpoint(op, args.model, args.revision)
+    if checkpoint.saved is not None:
+        raise ValueError(f"{op}: {checkpoint.folder} was saved by Octavo; quantize the original checkpoint")
+    if checkpoint.foreign:  # it is written as it is stored
+        recipe = checkpoint.recipe(args.bits, args.group_size, "auto", args.budget)
+    weights = None
+    if needs_samples(op, checkpoint, recipe, texts):
+        new_folder(op, args.out)  # so that it fails now, and not after a long calibration
+        weights, recipe = fitted_weights(op, checkpoint, checkpoint.vocabulary(), recipe, texts, "cpu", True)
+    progress = partial(with_progress, label="writing" if weights else "quantizing", shown=True)
+    report = quantize_checkpoint(op, checkpoint, args.out, recipe, progress, weights)
     _say(f"{args.out}: {_format(recipe)}, {_size(report.bytes_before)} -> {_size(report.bytes_after)}")
     if report.errors:
         _say("largest relative errors:")
@@ -219,9 +269,15 @@ def evaluate(args: Namespace) -> None:
     op = "eval"
     join_ranks(op, args.tensor_parallel, args.pipeline_parallel)
     text = evaluation.read_text(op, Path(args.text).expanduser())
-    model, reference = _load(args), None
+    if _loads_slowly(args):
+        outlines = [_outline(op, args.model, args.revision)]
+        if args.reference is not None:
+            outlines.append(_outline(op, args.reference, None))
+        evaluation.checked_text(op, outlines, text, args.tokens, args.window)
+    model, reference = _load(op, args), None
     if args.reference is not None or args.reference_bits != "auto":
         truest = {"bits": args.reference_bits, "group_size": "auto", "kv_dtype": "float32"}
+        truest["revision"] = None if args.reference else args.revision
         reference = load_model(args.reference or args.model, precision="exact", **_layout(args) | truest)
     scores = evaluation.evaluate(op, model, reference, text, args.tokens, args.window)
     lines = {

@@ -1,62 +1,62 @@
-"""Quantized weights to and from GGUF, ONNX Runtime's MatMulNBits and PyTorch's int8 product.
+"""Single quantized weights from GGUF, GPTQ, AWQ, compressed-tensors, MLX, ONNX Runtime and PyTorch, and back.
 
-Nothing is quantized again: a conversion keeps every code and scale, or raises. Data stays on its device.
+Nothing is quantized again: a conversion keeps every code and scale, or raises. Results keep their device.
 """
 
+from collections.abc import Callable
 from enum import Enum
+from functools import partial
 
 import numpy as np
 
+from octavo.checkpoints.gguf.blocks import QUANTIZED_TYPES, RUN_ELEMENTS
+from octavo.checkpoints.packed.makers import Awq, CompressedTensors, Gptq, MatMulNBits, Mlx
+from octavo.checkpoints.packed.packing import Packing
+from octavo.checkpoints.sources import row_runs
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device
-from octavo.core.dispatch import Call, tensor_call
+from octavo.core.dispatch import Call, host_integers, tensor_call
 from octavo.core.dtypes import FLOAT64
 from octavo.core.records import Array, ArrayLike, Tensor
+from octavo.quant.parts import assemble_runs
 from octavo.quant.stored import home_of
-from octavo.quant.weight import CODE_OF_BITS, QuantizedWeight
+from octavo.quant.weight import QuantizedWeight, exportable
 
 __all__ = [
+    "from_awq",
+    "from_compressed_tensors",
     "from_gguf",
+    "from_gptq",
     "from_matmul_nbits",
+    "from_mlx",
     "from_torch_int8",
     "to_gguf",
     "to_matmul_nbits",
     "to_torch_int8",
 ]
 
-_GGUF_BITS = {"Q8_0": 8, "Q4_0": 4}
-_GGUF_WITH_ZERO_POINTS = ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
 _GGUF_BLOCK = 32  # codes, after a float16 scale
 _LONGEST_GROUP = 128
 
 
 def from_gguf(data: ArrayLike, tensor_type: str | Enum) -> QuantizedWeight:
-    """A weight in groups of 32, with float16 scales, from a GGUF tensor of type "Q8_0" or "Q4_0".
+    """A weight from a GGUF tensor: Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K to Q6_K, IQ4_NL, IQ4_XS or MXFP4.
 
     `data` is (n, bytes in a row) uint8, and is copied. The type is given by name or as gguf's enum.
     """
     op = "from_gguf"
-    name = getattr(tensor_type, "name", tensor_type)
-    if isinstance(name, str) and name in _GGUF_WITH_ZERO_POINTS:
-        raise ValueError(f"{op}: zero points are not supported, and {name} has one in each block")
-    bits = _GGUF_BITS[checks.one_of(op, "tensor_type", name, _GGUF_BITS)]
-    size = 2 + _GGUF_BLOCK * bits // 8
+    name = checks.one_of(op, "tensor_type", getattr(tensor_type, "name", tensor_type), QUANTIZED_TYPES)
+    kind = QUANTIZED_TYPES[name]
     with Call(op) as call:
         data = _typed(call, "data", data, np.uint8)
-        if data.ndim != 2 or data.shape[1] % size:
-            raise ValueError(f"{op}: {name} data must have shape (n, blocks * {size}); got {data.shape}")
-        n = len(data)
-        count = data.shape[1] // size
-        blocks = data.reshape(n, count, size)
-        scales = blocks[:, :, :2].copy().reshape(n * count * 2).view(np.float16).reshape(n, count)
-        codes = call.device.empty((n, count, _GGUF_BLOCK), np.uint8)
-        if bits == 8:
-            codes[...] = blocks[:, :, 2:]
-        else:
-            codes[:, :, :16] = (blocks[:, :, 2:] & 15) - 8
-            codes[:, :, 16:] = (blocks[:, :, 2:] >> 4) - 8
-        return _weight(call, codes.view(np.int8).reshape(n, count * _GGUF_BLOCK), scales, bits, _GGUF_BLOCK)
+        data = call.device.download(data)
+        if data.ndim != 2 or data.shape[1] % kind.block_bytes:
+            raise ValueError(
+                f"{op}: {name} data must have shape (n, blocks * {kind.block_bytes}); got {data.shape}"
+            )
+        runs = row_runs(range(len(data)), data.shape[1] // kind.block_bytes * kind.block, RUN_ELEMENTS)
+        return assemble_runs(op, call.device, len(data), (kind.parts(data[r.start : r.stop]) for r in runs))
 
 
 def to_gguf(qw: QuantizedWeight) -> Array:
@@ -65,12 +65,14 @@ def to_gguf(qw: QuantizedWeight) -> Array:
     k must be a multiple of 32, and float16 must hold every scale: quantize with `scale_dtype="float16"`.
     """
     op = "to_gguf"
-    n, k = checks.instance(op, "qw", qw, QuantizedWeight).shape
+    n, k = exportable(op, qw).shape
     home = home_of(qw)
+    if (qw.group_size or _GGUF_BLOCK) % _GGUF_BLOCK:
+        raise ValueError(f"{op}: a scale must serve {_GGUF_BLOCK} columns; got groups of {qw.group_size}")
     if k % _GGUF_BLOCK:
         raise ValueError(f"{op}: k must be a multiple of {_GGUF_BLOCK}; got {k}")
     count = k // _GGUF_BLOCK
-    size = 2 + _GGUF_BLOCK * qw.bits // 8
+    size = 2 + _GGUF_BLOCK * _exported_bits(qw) // 8
     with home.current():
         scales = home.download(_block_scales(qw, _GGUF_BLOCK)).astype(np.float32)
         with np.errstate(over="ignore"):
@@ -83,7 +85,7 @@ def to_gguf(qw: QuantizedWeight) -> Array:
         codes = qw.codes().view(np.uint8).reshape(n, count, _GGUF_BLOCK)
         blocks = home.empty((n, count, size), np.uint8)
         blocks[:, :, :2] = home.upload(halves.reshape(n * count).view(np.uint8).reshape(n, count, 2))
-        blocks[:, :, 2:] = codes if qw.bits == 8 else _biased_nibbles(codes[:, :, :16], codes[:, :, 16:])
+        blocks[:, :, 2:] = codes if qw.bits > 4 else _biased_nibbles(codes[:, :, :16], codes[:, :, 16:])
         return blocks.reshape(n, count * size)
 
 
@@ -97,36 +99,89 @@ def from_matmul_nbits(
     bits: int = 4,
     block_size: int,
 ) -> QuantizedWeight:
-    """An (N, K) weight, copied from the inputs and attributes of a symmetric MatMulNBits node.
+    """An (N, K) weight, copied from the inputs and attributes of a MatMulNBits node of 2, 4 or 8 bits.
 
     With `blocks` for ceil(K / block_size), B is (N, blocks, block_size * bits / 8) uint8, and `scales` is
-    (N, blocks) or flat, in float32, float16 or bfloat16. `zero_points` must be None.
+    (N, blocks) or flat, in float32, float16 or bfloat16. `zero_points` are packed uint8, or such floats.
     """
     op = "from_matmul_nbits"
-    _refuse_zero_points(op, zero_points)
-    k = checks.integer(op, "K", K)
-    n = checks.integer(op, "N", N)
-    bits = checks.one_of(op, "bits", bits, CODE_OF_BITS)
-    block = checks.integer(op, "block_size", block_size, 32)
-    if block & (block - 1):
-        raise ValueError(f"{op}: block_size must be a power of two; got {block}")
-    count = ceil_div(k, block)
-    size = block * bits // 8
-    with Call(op) as call:
-        data = _typed(call, "B", B, np.uint8)
-        scales = _scales(call, scales, [(n, count), (n * count,)])
-        if data.shape != (n, count, size):
-            raise ValueError(f"{op}: B must have shape {(n, count, size)}; got {data.shape}")
-        data = data.reshape(n, count * size)
-        codes = call.device.empty((n, count * block), np.uint8)
-        if bits == 8:
-            codes[...] = data ^ 0x80
-        else:
-            codes[:, ::2] = (data & 15) - 8
-            codes[:, 1::2] = (data >> 4) - 8
-        group = min(block, _LONGEST_GROUP)
-        scales = _repeated(call.device, scales.reshape(n, count), block // group, ceil_div(k, group))
-        return _weight(call, codes.view(np.int8)[:, :k], scales, bits, group)
+    shape = (checks.integer(op, "N", N), checks.integer(op, "K", K))
+    maker = partial(MatMulNBits, shape=shape, bits=bits, block_size=block_size)
+    return _unpacked(op, maker, {"B": B, "scales": scales}, zero_points=zero_points)
+
+
+def from_gptq(
+    qweight: ArrayLike,
+    qzeros: ArrayLike,
+    scales: ArrayLike,
+    g_idx: ArrayLike | None = None,
+    *,
+    bits: int = 4,
+    group_size: int | None = 128,
+    checkpoint_format: str = "gptq",
+) -> QuantizedWeight:
+    """An (n, k) weight, copied from the tensors of a GPTQ layer of 2, 3, 4 or 8 bits.
+
+    `qweight` is (k * bits / 32, n) int32, `qzeros` (groups, n * bits / 32) int32, `scales` (groups, n) and
+    `g_idx` (k,). The keywords are its config's: "gptq" stores each zero less 1, and "gptq_v2" as it is.
+    """
+    op = "from_gptq"
+    maker = partial(Gptq, bits=bits, group_size=group_size, checkpoint_format=checkpoint_format)
+    return _unpacked(op, maker, {"qweight": qweight, "qzeros": qzeros, "scales": scales}, g_idx=g_idx)
+
+
+def from_awq(
+    qweight: ArrayLike, qzeros: ArrayLike, scales: ArrayLike, *, group_size: int | None = 128
+) -> QuantizedWeight:
+    """An (n, k) weight, copied from the tensors of a 4-bit AWQ layer in the "gemm" layout.
+
+    `qweight` is (k, n / 8) int32, `qzeros` (groups, n / 8) int32, and `scales` (groups, n).
+    """
+    op = "from_awq"
+    maker = partial(Awq, group_size=group_size)
+    return _unpacked(op, maker, {"qweight": qweight, "qzeros": qzeros, "scales": scales})
+
+
+def from_compressed_tensors(
+    weight_packed: ArrayLike,
+    weight_scale: ArrayLike,
+    weight_shape: ArrayLike | tuple[int, int],
+    weight_zero_point: ArrayLike | None = None,
+    weight_g_idx: ArrayLike | None = None,
+    *,
+    bits: int = 4,
+    group_size: int | None = 128,
+) -> QuantizedWeight:
+    """A weight of `weight_shape`, copied from the tensors of a "pack-quantized" layer of 1 to 8 bits.
+
+    `weight_packed` is (n, ceil(k * bits / 32)) int32, and `weight_scale` (n, groups). `group_size` is None
+    for the "channel" strategy.
+    """
+    op = "from_compressed_tensors"
+    sizes = host_integers(op, "weight_shape", weight_shape)
+    if sizes.shape != (2,):
+        raise ValueError(f"{op}: weight_shape must have shape (2,); got {sizes.shape}")
+    maker = partial(CompressedTensors, shape=(int(sizes[0]), int(sizes[1])), bits=bits, group_size=group_size)
+    needed = {"weight_packed": weight_packed, "weight_scale": weight_scale}
+    return _unpacked(op, maker, needed, weight_zero_point=weight_zero_point, weight_g_idx=weight_g_idx)
+
+
+def from_mlx(
+    weight: ArrayLike,
+    scales: ArrayLike,
+    biases: ArrayLike | None = None,
+    *,
+    bits: int = 4,
+    group_size: int = 64,
+    mode: str = "affine",
+) -> QuantizedWeight:
+    """An (n, k) weight, copied from what `mlx.core.quantize` returns, in the mode "affine" or "mxfp4".
+
+    `weight` is (n, k * bits / 32) uint32, and `scales` and `biases` are (n, groups).
+    """
+    op = "from_mlx"
+    maker = partial(Mlx, bits=bits, group_size=group_size, mode=mode)
+    return _unpacked(op, maker, {"weight": weight, "scales": scales}, biases=biases)
 
 
 def to_matmul_nbits(qw: QuantizedWeight) -> tuple[Array, Array, dict[str, int]]:
@@ -135,16 +190,16 @@ def to_matmul_nbits(qw: QuantizedWeight) -> tuple[Array, Array, dict[str, int]]:
     B is (n, blocks, bytes in a block) uint8, and `scales` is (n, blocks), in the dtype of `qw.scales()`. The
     node wants them in its input's dtype.
     """
-    n, k = checks.instance("to_matmul_nbits", "qw", qw, QuantizedWeight).shape
+    n, k = exportable("to_matmul_nbits", qw).shape
     home = home_of(qw)
     block = qw.group_size or _LONGEST_GROUP
     count = ceil_div(k, block)
     with home.current():
         codes = home.zeros((n, count * block), np.uint8)
         codes[:, :k] = qw.codes().view(np.uint8)
-        data = codes ^ 0x80 if qw.bits == 8 else _biased_nibbles(codes[:, ::2], codes[:, 1::2])
-        attributes = {"K": k, "N": n, "bits": qw.bits, "block_size": block}
-        return data.reshape(n, count, block * qw.bits // 8), _block_scales(qw, block), attributes
+        data = codes ^ 0x80 if qw.bits > 4 else _biased_nibbles(codes[:, ::2], codes[:, 1::2])
+        attributes = {"K": k, "N": n, "bits": _exported_bits(qw), "block_size": block}
+        return data.reshape(n, count, block * _exported_bits(qw) // 8), _block_scales(qw, block), attributes
 
 
 def from_torch_int8(
@@ -152,7 +207,8 @@ def from_torch_int8(
 ) -> QuantizedWeight:
     """A weight copied from the (n, k) int8 codes and (n,) scales of `torch._weight_int8pack_mm`."""
     op = "from_torch_int8"
-    _refuse_zero_points(op, zero_points)
+    if zero_points is not None:
+        raise ValueError(f"{op}: the format has no zero points; got a {type(zero_points).__name__}")
     if getattr(weight, "is_quantized", False):
         raise TypeError(f"{op}: weight must be plain int8, such as its int_repr(); got {weight.dtype}")
     with Call(op) as call:
@@ -166,7 +222,7 @@ def from_torch_int8(
 def to_torch_int8(qw: QuantizedWeight) -> tuple[Tensor, Tensor]:
     """The (n, k) int8 weight and its (n,) scales, as PyTorch tensors. A row must have one scale."""
     op = "to_torch_int8"
-    home = home_of(checks.instance(op, "qw", qw, QuantizedWeight))
+    home = home_of(exportable(op, qw))
     with home.current():
         seen = home.download(qw.scales())
     if not seen.shape[1] or (seen != seen[:, :1]).any():
@@ -175,11 +231,22 @@ def to_torch_int8(qw: QuantizedWeight) -> tuple[Tensor, Tensor]:
         return call.result(qw.codes()), call.result(qw.scales()[:, 0].copy())
 
 
-def _refuse_zero_points(op: str, zero_points: object) -> None:
-    if zero_points is not None:
-        raise ValueError(
-            f"{op}: zero points are not supported; got zero_points of type {type(zero_points).__name__}"
-        )
+def _exported_bits(qw: QuantizedWeight) -> int:
+    """Codes of 5 and 6 bits are widened."""
+    return 4 if qw.bits == 4 else 8
+
+
+def _unpacked(
+    op: str, maker: Callable[..., Packing], needed: dict[str, ArrayLike], **optional: ArrayLike | None
+) -> QuantizedWeight:
+    """The weight that `maker` reads from host copies of these arrays, on their own device."""
+    given = needed | {name: value for name, value in optional.items() if value is not None}
+    with Call(op) as call:
+        arrays = {name: call.array(name, value) for name, value in given.items()}
+        on_host = {name: call.device.download(array) for name, array in arrays.items()}
+        packing = maker(op, **dict.fromkeys(optional) | on_host)
+        n = packing.shape[0]
+        return assemble_runs(op, call.device, n, packing.parts(range(n)))
 
 
 def _typed(call: Call, name: str, value: ArrayLike, dtype: type) -> Array:

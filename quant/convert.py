@@ -1,73 +1,131 @@
 """Into and out of the quantized form: `quantize`, `permute`, `dequantize` and `embedding`."""
 
+from math import prod
+
 import numpy as np
 from numpy.typing import DTypeLike
 
 from octavo.core import checks
 from octavo.core.device import Device
 from octavo.core.dispatch import Call, host_integers
-from octavo.core.dtypes import CODES, DType, dtype_named
+from octavo.core.dtypes import CODES, dtype_named, dtype_of
 from octavo.core.indices import IntegersLike, device_integers, is_on_gpu
 from octavo.core.records import Array, ArrayLike, matrix
 from octavo.quant import layouts
-from octavo.quant.args import NEAREST, SEARCH, TRIALS, QuantizeArgs
+from octavo.quant.args import NEAREST, OVERSHOOTS, SEARCH, QuantizeArgs
+from octavo.quant.calibration import better_rows, calibrated, damping_for, hessian_of
+from octavo.quant.format import CODE_OF_BITS, FLOAT_NAMES, GROUP_SIZES, Format, count_groups
 from octavo.quant.kernels import kernels_for
-from octavo.quant.stored import Contents, count_groups, decode_steps, home_of, permuted
-from octavo.quant.weight import CODE_OF_BITS, GROUP_SIZES, QuantizedWeight
+from octavo.quant.packing import laid_out
+from octavo.quant.parts import assemble, parts_of
+from octavo.quant.rotation import rotated_on
+from octavo.quant.stored import contents, decode_steps, home_of, permuted
+from octavo.quant.weight import QuantizedWeight
 
-FLOAT_NAMES = ("float32", "float16", "bfloat16")
+ROTATED_ELEMENTS = 1 << 22  # held as float32 at a time
 
 
 def quantize(
-    w: ArrayLike, bits: int = 8, group_size: int | None = None, *, scale_dtype: DTypeLike = "float32"
+    w: ArrayLike,
+    bits: int = 8,
+    group_size: int | None = None,
+    *,
+    scale_dtype: DTypeLike = "float32",
+    rotate: bool = False,
+    inputs: ArrayLike | None = None,
 ) -> QuantizedWeight:
     """Quantize an (n, k) float matrix symmetrically, with a scale per row or per `group_size` columns.
 
-    An int8 scale is the largest magnitude over 127. An int4 scale is searched for the least squared error,
-    and may be negative. Scales are rounded to `scale_dtype` before the codes are chosen; ties go away from 0.
+    An 8-bit scale is the largest magnitude over 127. At 4, 5 or 6 bits it is searched for the least squared
+    error, and may be negative. Scales are rounded to `scale_dtype` before the codes are chosen; ties go away
+    from 0. `rotate` first mixes each run of 64 columns, which spreads the outliers of both the weight and the
+    activations; `linear`, `embedding` and `dequantize` account for it.
+
+    `inputs` are (tokens, k) samples of what the weight will multiply. Scales and codes are then chosen for
+    the least error in the outputs, and no output is worse on the samples than without them. That work is
+    done on the host, even for a weight on a GPU.
     """
     op = "quantize"
-    bits = checks.one_of(op, "bits", bits, CODE_OF_BITS)
-    group_size = checks.one_of(op, "group_size", group_size, GROUP_SIZES)
-    dtype = dtype_named(op, "scale_dtype", scale_dtype, FLOAT_NAMES)
+    format = checked_format(op, bits, group_size, scale_dtype, rotate)
     with Call(op) as call:
         w = call.floats("w", w)
         if w.ndim != 2:
             raise ValueError(f"{op}: w must have shape (n, k); got {w.shape}")
-        plain = quantize_plain(op, call.device, w, bits, group_size, dtype, SEARCH if bits == 4 else NEAREST)
-        return permuted(plain, call.device.kind)
+        if inputs is None:
+            return quantize_as(op, call.device, w, format)
+        x = call.floats("inputs", inputs)
+        k = w.shape[1]
+        if x.shape[-1:] != (k,):
+            raise ValueError(f"{op}: inputs must have shape (tokens, {k}); got {x.shape}")
+        call.device.refuse_capture(op, "calibration runs on the host")
+        tokens = prod(x.shape[:-1])
+        hessian = hessian_of(op, call.device.download(x).reshape(tokens, k))
+        return quantize_calibrated(op, call.device, w, hessian, format, tokens)
 
 
-def quantize_plain(
-    op: str, home: Device, w: Array, bits: int, group_size: int | None, scale_dtype: DType, rule: int
+def quantize_calibrated(
+    op: str, home: Device, w: Array, hessian: np.ndarray, format: Format, tokens: int | None = None
 ) -> QuantizedWeight:
-    n, k = w.shape
-    groups = count_groups(k, group_size)
-    codes = home.empty((layouts.storage_bytes("plain", n, k, bits),), np.uint8)
-    scales = home.zeros((n, groups), np.float32)
-    trials = home.upload(np.array(TRIALS, np.float32))
-    group = group_size or max(k, 1)
-    args = QuantizeArgs(
-        matrix(w), codes, scales, trials, len(TRIALS), n, k, group, groups, bits, CODES[scale_dtype], rule
+    """`quantize_as`, for inputs whose X.T @ X is a multiple of the host's float32 `hessian`.
+
+    The fewer `tokens` X had for its width, the less it is trusted.
+    """
+    plain = parts_of(quantize_as(op, home, w, format))
+    floats = home.download(w)
+    ours = calibrated(op, floats, plain, hessian, damping_for(w.shape[1], tokens))
+    return assemble(op, home, better_rows(floats, hessian, ours, plain))
+
+
+def checked_format(
+    op: str, bits: int, group_size: int | None, scale_dtype: DTypeLike, rotate: bool
+) -> Format:
+    """The format that the options of `quantize` ask for."""
+    return Format(
+        checks.one_of(op, "bits", bits, CODE_OF_BITS),
+        checks.one_of(op, "group_size", group_size, GROUP_SIZES),
+        dtype_named(op, "scale_dtype", scale_dtype, FLOAT_NAMES).name,
+        rotated=checks.flag(op, "rotate", rotate),
     )
-    home.run(kernels_for(home).quantize(args))
-    finite = np.isfinite(seen := home.download(scales))
+
+
+def quantize_as(op: str, home: Device, w: Array, format: Format, rule: int | None = None) -> QuantizedWeight:
+    """Round an (n, k) float matrix on `home`, which must be current, to a format that has only scales."""
+    assert list(format.planes) == ["scales"]
+    assert format.table is None
+    n, k = w.shape
+    top = 1 << (format.bits - 1)
+    groups = count_groups(k, format.group_size)
+    scale_dtype = dtype_of(format.scale_dtype)
+    codes = home.empty((n, k), np.uint8)
+    scales = home.zeros((n, groups), np.float32)
+    trials = home.upload(np.array([top - 1, *(-top - more for more in OVERSHOOTS)], np.float32))
+    if rule is None:
+        rule = NEAREST if format.bits == 8 else SEARCH
+    step = max(ROTATED_ELEMENTS // max(k, 1) if format.rotated else n, 1)
+    for start in range(0, n, step):
+        rows = slice(start, start + step)
+        floats = rotated_on(home, w[rows]) if format.rotated else w
+        args = QuantizeArgs(
+            matrix(floats), codes[rows], scales[rows], trials, len(trials), len(floats), k,
+            format.group_size or max(k, 1), groups, format.bits, CODES[scale_dtype], rule,
+        )  # fmt: skip
+        home.run(kernels_for(home).quantize(args))
+    finite = np.isfinite(found := home.download(scales))
     if not finite.all():
         row, group = np.argwhere(~finite)[0]
-        if np.isnan(seen[row, group]):
+        if np.isnan(found[row, group]):
             raise ValueError(f"{op}: weights must be finite in float32; output {row} has NaN or infinity")
         raise ValueError(f"{op}: a scale of output {row} overflows {scale_dtype}; use float32 scales")
-    packed = layouts.pack_scales(home, scales)
-    return QuantizedWeight(
-        Contents(home, "plain", codes, packed, (n, k), CODE_OF_BITS[bits], group_size, scale_dtype)
-    )
+    planes = {"scales": found.astype(scale_dtype, copy=False)}
+    return QuantizedWeight(laid_out(op, home, "bytes", codes, (n, k), format, planes))
 
 
 def permute(qw: QuantizedWeight, layout: str) -> QuantizedWeight:
     """The same weight, on the same device, with its bytes in `layout`. Lossless."""
     checks.instance("permute", "qw", qw, QuantizedWeight)
     checks.one_of("permute", "layout", layout, layouts.LAYOUTS)
-    layouts.check_holds("permute", layout, *qw.shape, qw.bits)
+    n, k = contents(qw).stored_shape
+    layouts.check_holds("permute", layout, n, k, qw.bits)
     return permuted(qw, layout)
 
 

@@ -1,6 +1,9 @@
 """`linear`: the product with a quantized weight, and all that is fused into it."""
 
+from itertools import accumulate, pairwise
 from math import prod
+
+import numpy as np
 
 from octavo.core import checks
 from octavo.core.device import Device, Step, Workspace
@@ -9,9 +12,12 @@ from octavo.core.dtypes import PRECISIONS
 from octavo.core.records import Array, ArrayLike, matrix
 from octavo.core.repeat import Repeat
 from octavo.quant.args import ACTIVATIONS, SWIGLU, Epilogue
+from octavo.quant.convert import dequantize, embedding
+from octavo.quant.habits import Operations
 from octavo.quant.kernels import kernels_for
+from octavo.quant.parts import take
 from octavo.quant.stored import Weight, computable, contents, home_of
-from octavo.quant.weight import QuantizedWeight, Transposed
+from octavo.quant.weight import QuantizedWeight
 
 
 def linear(
@@ -27,9 +33,10 @@ def linear(
     """`activation(x @ W.T + bias) + residual`, in the type and dtype of `x`.
 
     x is (..., k), bias (n,), and residual has the result's shape. `activation` is "relu", "gelu",
-    "gelu_tanh", "silu", or one of the gated "swiglu" and "geglu", which take the first n/2 outputs as the
-    gate and return n/2. "exact" is float32 throughout; "fast" holds x as block-scaled int16 on the CPU and
-    uses tensor cores on a GPU. `out` may be `residual`, and may overlap nothing else.
+    "gelu_tanh", "silu", or one of the gated "swiglu", "geglu" and "geglu_tanh", which take the first n/2
+    outputs as the gate and return n/2. "exact" is float32 throughout; "fast" holds x as block-scaled int16
+    on the CPU and uses tensor cores on a GPU; "int8" holds it as block-scaled int8 where that is faster, and
+    suits rotated weights. `out` may be `residual`, and may overlap nothing else.
     """
     op = "linear"
     repeat = Repeat(op, x, qw, bias, activation, residual, precision, out)
@@ -78,7 +85,10 @@ def linear(
         return call.result(y) if out is None else out
 
 
-Transposed.product = linear
+Operations.linear = linear
+Operations.dequantize = dequantize
+Operations.embedding = embedding
+Operations.take = take
 
 
 def output_width(op: str, n: int, activation: str | None) -> int:
@@ -108,14 +118,27 @@ def linear_steps(
     precision: str = "fast",
 ) -> list[Step]:
     """The steps of one product, on 2-D arrays that have been checked and are not empty."""
-    held = contents(computable(weight))
-    epilogue = Epilogue(
-        matrix(out),
-        matrix(bias),
-        matrix(residual),
-        residual_scale,
-        ACTIVATIONS.index(activation),
-        out.shape[1],
-    )
     kernels = kernels_for(workspace.device)
-    return kernels.linear(workspace, x, held.packed, held.code, epilogue, precision == "exact")
+
+    def epilogue(out: Array, bias: Array | None, residual: Array | None) -> Epilogue:
+        code = ACTIVATIONS.index(activation)
+        return Epilogue(matrix(out), matrix(bias), matrix(residual), residual_scale, code, out.shape[1])
+
+    if len(weight.pieces) > 1 and ACTIVATIONS.index(activation) >= SWIGLU:
+        # A gate and its partner may be in different pieces, so all the sums come first.
+        sums = workspace.array("joined sums", (len(x), weight.shape[0]), np.float32)
+        steps = linear_steps(workspace, x, weight, sums, precision=precision)
+        return steps + kernels.finish(sums, epilogue(out, bias, residual))
+    if len(weight.pieces) == 1:
+        epilogues = [epilogue(out, bias, residual)]
+    else:
+        ends = pairwise(accumulate((piece.shape[0] for piece in weight.pieces), initial=0))
+        epilogues = [
+            epilogue(*(None if array is None else array[..., start:stop] for array in (out, bias, residual)))
+            for start, stop in ends
+        ]
+    steps = []
+    for piece, ending in zip(weight.pieces, epilogues, strict=True):
+        held = contents(computable(piece))
+        steps += kernels.linear(workspace, x, held.packed, held.code, ending, precision)
+    return steps

@@ -2,77 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from operator import attrgetter
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
 from octavo.core import checks
-from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device, device_named
 from octavo.core.dispatch import Call
-from octavo.core.dtypes import BITS, FLOAT32, FLOAT64, I4, I8
+from octavo.core.dtypes import FLOAT32, FLOAT64
 from octavo.core.records import Array, ArrayLike
 from octavo.core.repeat import describe_with
-from octavo.quant import layouts
-from octavo.quant.stored import Contents, Weight, contents, count_groups, elements, moved
+from octavo.quant.format import CODE_OF_BITS, GROUP_SIZES, Format, count_groups
+from octavo.quant.habits import Rows, Transposed
+from octavo.quant.packing import Parts, flattened, laid_out, packed, parts_of, planes_of
+from octavo.quant.stored import Weight, contents, elements, moved
 
-GROUP_SIZES = (None, 32, 64, 128)
-CODE_OF_BITS = {8: I8, 4: I4}
 
+class QuantizedWeight(Rows, Weight):
+    """An (n, k) matrix of 4-, 5-, 6- or 8-bit codes, with a scale for each row or each group of a row.
 
-class QuantizedWeight(Weight):
-    """An (n, k) matrix of signed int8 or int4 codes, and a scale for each row or each group of a row.
-
-    It means `codes[i, j] * scales[i, j // group_size]`. Make one with `quantize` or `from_codes`.
+    Element (i, j) is `codes[i, j] * scales[i, j // group_size]`, plus the group's offset if it has one. A
+    weight that is rotated, or whose columns are reordered, keeps those elements in its own basis, and
+    `dequantize` gives the matrix in yours. Make one with `quantize` or `from_codes`.
     """
 
     @classmethod
     def from_codes(
-        cls, codes: ArrayLike, scales: ArrayLike, *, bits: int = 8, group_size: int | None = None
+        cls,
+        codes: ArrayLike,
+        scales: ArrayLike,
+        *,
+        bits: int = 8,
+        group_size: int | None = None,
+        offsets: ArrayLike | None = None,
     ) -> Self:
-        """Copy (n, k) integer codes and (n, groups) scales; (n,) will do for one scale a row.
+        """Copy (n, k) integer codes, and (n, groups) scales and offsets; (n,) will do for one a row.
 
-        Scales may be zero or negative, and codes span the full signed range of `bits`.
+        Scales may be zero or negative, and 16-bit ones stay 16-bit. Codes span the full signed range of
+        `bits`. With offsets they may span the unsigned range instead.
         """
         op = "from_codes"
         bits = checks.one_of(op, "bits", bits, CODE_OF_BITS)
         group_size = checks.one_of(op, "group_size", group_size, GROUP_SIZES)
         with Call(op) as call:
             codes = call.array("codes", codes)
-            scales = call.floats("scales", scales)
-            home = call.device
+            given = {"scales": call.floats("scales", scales)}
+            if offsets is not None:
+                given["offsets"] = call.floats("offsets", offsets)
             if codes.dtype.kind not in "iu":
                 raise TypeError(f"{op}: codes must be integers; got {codes.dtype}")
             if codes.ndim != 2:
                 raise ValueError(f"{op}: codes must have shape (n, k); got {codes.shape}")
             n, k = codes.shape
             shape = (n, count_groups(k, group_size))
-            if scales.shape != shape and (scales.shape, shape[1]) != ((n,), 1):
-                raise ValueError(f"{op}: scales must have shape {shape}; got {scales.shape}")
-            limit = 1 << (bits - 1)
-            if codes.size and (bits, codes.dtype) != (8, np.int8):
-                for extreme in (int(codes.min()), int(codes.max())):
-                    if not -limit <= extreme < limit:
-                        raise ValueError(
-                            f"{op}: int{bits} codes must be from {-limit} to {limit - 1}; got {extreme}"
-                        )
-            data = codes.astype(np.int8, order="C", copy=False).view(np.uint8)
-            if bits == 4:
-                data = _pack_nibbles(home, data)
-            weight = from_bytes(op, home, "plain", data, scales.reshape(shape), (n, k), bits, group_size)
-        return cls(contents(weight))
+            planes = {}
+            for name, array in given.items():
+                if array.shape != shape and (array.shape, shape[1]) != ((n,), 1):
+                    raise ValueError(f"{op}: {name} must have shape {shape}; got {array.shape}")
+                planes[name] = _as_plane(call.device, array).reshape(shape)
+            format = Format(
+                bits,
+                group_size,
+                planes["scales"].dtype.name,
+                None if offsets is None else planes["offsets"].dtype.name,
+                unsigned=offsets is not None and codes.size > 0 and int(codes.max()) >= 1 << (bits - 1),
+            )
+            return cls(packed(op, call.device, Parts(format, codes, **planes)))
+
+    @property
+    def format(self) -> Format:
+        """All that says how the codes become values, as a frozen record."""
+        return self._contents.format
 
     @property
     def bits(self) -> int:
-        """Of each code: 8 or 4."""
-        return BITS[self._contents.code]
+        """Of each code: 4, 5, 6 or 8."""
+        return self.format.bits
 
     @property
     def group_size(self) -> int | None:
         """Columns that share a scale; None if a row has one."""
-        return self._contents.group_size
+        return self.format.group_size
 
     @property
     def layout(self) -> str:
@@ -90,26 +101,42 @@ class QuantizedWeight(Weight):
         return Transposed(self)
 
     def codes(self) -> Array:
-        """A new (n, k) int8 array on this weight's device, whatever the layout."""
-        return elements(self)
+        """A new (n, k) array on this weight's device, whatever the layout: int8, or uint8 if unsigned.
+
+        For a format with a table of values, these are the values.
+        """
+        format = self.format
+        if not format.code_shift:
+            return elements(self)
+        codes = parts_of(self).codes
+        return self._on_device(codes if format.table is None else np.array(format.table, np.int8)[codes])
 
     def scales(self) -> Array:
         """A new (n, groups) array, in the dtype that the scales were rounded to or given in."""
-        held = self._contents
-        with held.home.current():
-            held.home.uses([held.scales])
-            return layouts.unpack_scales(held.scales, held.shape[0]).astype(held.scale_dtype, copy=False)
+        return self._on_device(flattened(self.format, planes_of(self))[0])
+
+    def offsets(self) -> Array | None:
+        """A new (n, groups) array like `scales()`, or None if the weight has no offsets."""
+        _, offsets = flattened(self.format, planes_of(self))
+        return None if offsets is None else self._on_device(offsets)
+
+    def _on_device(self, array: np.ndarray) -> Array:
+        with self._contents.home.current():
+            return self._contents.home.upload(array)
 
     def to(self, device: str) -> Self:
         """This weight on `device`, in the layout that it computes on. Any stream may use it at once."""
         return moved(self, device_named("QuantizedWeight.to", device))
 
     def __repr__(self) -> str:
+        rotated = "rotated=True, " if self.format.rotated else ""
         return (
-            f"QuantizedWeight(shape={self.shape}, bits={self.bits}, group_size={self.group_size}, "
+            f"QuantizedWeight(shape={self.shape}, bits={self.bits}, group_size={self.group_size}, {rotated}"
             f"layout={self.layout!r}, device={self.device!r})"
         )
 
+
+_Transposed = Transposed  # its name in the first release's pickles
 
 describe_with(QuantizedWeight, attrgetter("_contents.description"))
 
@@ -128,31 +155,26 @@ def from_bytes(
 
     `layout` is not the device's own. Needs the device to be current.
     """
+    plane = _as_plane(home, scales)
+    format = Format(bits, group_size, plane.dtype.name)
+    return QuantizedWeight(laid_out(op, home, layout, data, shape, format, {"scales": plane}))
+
+
+def exportable(op: str, qw: QuantizedWeight) -> QuantizedWeight:
+    """`qw`, which must mean its signed codes times its scales."""
+    format = checks.instance(op, "qw", qw, QuantizedWeight).format
+    extras = {
+        "a rotation": format.rotated,
+        "offsets or zero points": format.offset_dtype is not None,
+        "a table of values": format.table is not None,
+        "an order of its columns": contents(qw).columns is not None,
+    }
+    for extra in filter(extras.get, extras):
+        raise ValueError(f"{op}: the weight has {extra}, which cannot be exported")
+    return qw
+
+
+def _as_plane(home: Device, floats: Array) -> np.ndarray:
+    """Scales or offsets in host memory, in a dtype that a weight can hold."""
     with np.errstate(over="ignore"):
-        packed = layouts.pack_scales(home, scales)
-    if not np.isfinite(home.download(packed)).all():
-        raise ValueError(f"{op}: scales must be finite in float32; got NaN or infinity")
-    dtype = FLOAT32 if scales.dtype == FLOAT64 else scales.dtype
-    given = Contents(home, layout, data, packed, shape, CODE_OF_BITS[bits], group_size, dtype)
-    return QuantizedWeight(given.permuted(home.kind))
-
-
-def _pack_nibbles(home: Device, codes: Array) -> Array:
-    n, k = codes.shape
-    packed = home.zeros((n, ceil_div(k, 2)), np.uint8)
-    packed[:, : k // 2] = codes[:, 1::2] << 4
-    return packed | (codes[:, ::2] & 15)
-
-
-class Transposed:
-    """`qw.T`, which serves only as the right operand of `@`."""
-
-    __array_ufunc__ = None  # makes NumPy and CuPy hand `x @ self` to __rmatmul__
-    product: ClassVar[Callable[[ArrayLike, QuantizedWeight], ArrayLike]]  # `linear`, whose module sets it
-
-    def __init__(self, weight: QuantizedWeight) -> None:
-        self.T = weight
-        self.shape = weight.shape[::-1]
-
-    def __rmatmul__(self, x: ArrayLike) -> ArrayLike:
-        return Transposed.product(x, self.T)
+        return home.download(floats).astype(FLOAT32 if floats.dtype == FLOAT64 else floats.dtype, copy=False)

@@ -25,7 +25,7 @@ LLAMA = {
     "head_dim": 16,
     "max_position_embeddings": CONTEXT,
 }
-SIZES = {"gpt2": {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": CONTEXT}}
+SIZES = {"gemma3": {}, "gpt2": {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": CONTEXT}}
 # Nothing here divides by 2, 3 or 4: 6 query and 3 KV heads, 5 groups of 128, 5 layers.
 UNEVEN = {
     "hidden_size": 96,
@@ -64,7 +64,7 @@ def _build(family, settings):
         if parameter.ndim == 1:
             parameter.data = 0.2 * noise + name.endswith("weight")
         else:
-            parameter.data = noise / parameter.shape[0 if ".c_" in name else 1] ** 0.5
+            parameter.data = noise / parameter.shape[0 if ".c_" in name else -1] ** 0.5
     folder = Path(tempfile.mkdtemp(dir=_scratch.name))
     model.to(getattr(torch, stored)).save_pretrained(folder, max_shard_size=shard)
     _write_tokenizer(folder)
@@ -132,7 +132,8 @@ def reference_logits(name, ids):
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}  # the default refuses odd sizes
+    model = AutoModelForCausalLM.from_pretrained(name, **options).eval()
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
 

@@ -23,9 +23,9 @@ def silu(x):
 
 
 def activate(y, name):
-    if name in ("swiglu", "geglu"):
+    if curve := {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}.get(name):
         gate, up = np.split(y, 2, axis=-1)
-        return (silu if name == "swiglu" else gelu)(gate) * up
+        return activate(gate, curve) * up
     return {
         None: lambda x: x,
         "relu": lambda x: np.maximum(x, 0),

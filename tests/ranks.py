@@ -17,6 +17,8 @@ import pytest
 
 import octavo as ov
 from octavo.core.device import device_named
+from octavo.engine.model import engine_of
+from octavo.engine.plan import make_plan
 from octavo.parallel import ProcessMesh, TensorAttr, reshard
 from octavo.parallel.group import world
 from octavo.parallel.job import job
@@ -176,15 +178,24 @@ def save_one_ranks_results(path, cases, ids):
 
 
 def match_one_rank(path, degrees):
-    """Pipelines give one rank's bits. Tensor splits are within 1e-3 when exact, or else close in KL."""
+    """Pipelines give one rank's bits. Tensor splits are within 1e-3 when exact, or else close in KL.
+
+    Activations of 8 bits round afresh after any change. Two such runs each stray from the exact logits, and
+    so twice as far from each other.
+    """
     ids, results = pickle.loads(Path(path).read_bytes())
     for folder, options, precise, nbytes, want, answers in results:
+        if precise:
+            exact = want
         for tensor, pipeline in degrees:
             model = ov.load_model(
                 folder, tensor_parallel=tensor, pipeline_parallel=pipeline, **options, **precise
             )
             got = model.logits(ids)
             assert model.nbytes < nbytes
+            if not options:
+                plan = make_plan("plan", folder, tensor_parallel=tensor, pipeline_parallel=pipeline)
+                assert model.nbytes == plan.ranks[job().rank].weight_bytes
             assert_same_bits(_in_pieces(model, ids), got)
             if job().rank == 0:
                 print(folder, precise, tensor, pipeline, np.abs(got - want).max(), mean_kl(want, got))
@@ -192,16 +203,24 @@ def match_one_rank(path, degrees):
                 assert_same_bits(got, want)
             elif precise:
                 assert_within(got, want, 1e-3)
+            elif engine_of(model).network.precision == "int8":
+                assert mean_kl(want, got) <= 4 * mean_kl(exact, want)
             else:
                 assert mean_kl(want, got) <= 1e-4
             if tensor == 1 or precise:
                 assert model.generate(_prompts(ids), 3) == answers
 
 
+def match_logits(path):
+    """Both ways to split a model in two give these logits, in prefill and in decode."""
+    ids, cases = pickle.loads(Path(path).read_bytes())
+    for (folder, options, want), degree in product(cases, ("tensor_parallel", "pipeline_parallel")):
+        model = ov.load_model(folder, **{degree: 2}, **options, **EXACT)
+        assert_within(_in_pieces(model, ids), want, 2e-4)
+
+
 def serve_together(folder, tensor, pipeline):
     from mpi4py import MPI
-
-    from octavo.engine.plan import make_plan
 
     degrees = {"tensor_parallel": tensor, "pipeline_parallel": pipeline}
     model, prompts = ov.load_model(folder, **degrees), ["one", some_ids(600), "three"]
@@ -253,6 +272,17 @@ def guess_and_reuse(folder, tensor, pipeline):
         assert draft is None or max(fed) > 1
     with ov.Executor(model, max_batch=2).prepare() as executor:
         assert executor.run([prompt] * 3, 24, draft=draft, **options) == [want.ids] * 3
+
+
+def reuse_windows(folder):
+    """The first stage keeps every page of a text, and the second only some windows."""
+    model = ov.load_model(folder, pipeline_parallel=2, **EXACT)
+    alone = ov.load_model(folder, reuse_bytes=0, **EXACT)
+    text = some_ids(1000)
+    prompts = [text, text, text[:330] + some_ids(400, 1), text[:330] + some_ids(400, 2)]
+    got = [model.complete(prompt, 4, stop_at_eos=False) for prompt in prompts]
+    assert [one.cached_tokens for one in got] == [0, 960, 0, 320]
+    assert [one.ids for one in got] == alone.generate(prompts, 4, stop_at_eos=False)
 
 
 def read_only_own_slices(folder, tensor, pipeline):

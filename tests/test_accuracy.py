@@ -8,7 +8,7 @@ from tests.models import GPT2, SMOLLM, mean_kl, reference_ids, reference_logits
 pytestmark = pytest.mark.model
 
 
-@pytest.mark.parametrize(("name", "most"), [(SMOLLM, 2.5e-3), (GPT2, 1.5e-2)])
+@pytest.mark.parametrize(("name", "most"), [(SMOLLM, 2e-3), (GPT2, 1.2e-2)])
 def test_mean_kl_at_the_defaults(name, most):
     ids = reference_ids(name, 512)
     kl = mean_kl(reference_logits(name, ids), ov.load_model(name).logits(ids))
@@ -19,7 +19,8 @@ def test_mean_kl_at_the_defaults(name, most):
 def test_an_int8_cache_adds_little_kl():
     ids = reference_ids(SMOLLM, 2048)
     truth = reference_logits(SMOLLM, ids)
-    half, int8 = (mean_kl(truth, ov.load_model(SMOLLM, kv_dtype=d).logits(ids)) for d in ("float16", "int8"))
+    models = (ov.load_model(SMOLLM, bits=8, kv_dtype=dtype) for dtype in ("float16", "int8"))
+    half, int8 = (mean_kl(truth, model.logits(ids)) for model in models)
     print(f"mean KL {half:.3e} with a float16 cache, {int8:.3e} with int8")
     assert half != int8
     assert int8 - half <= 3e-4

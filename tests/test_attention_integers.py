@@ -144,8 +144,8 @@ def test_only_a_fast_call_on_an_int8_cache_rounds(rng):
 def test_both_back_ends_take_a_precision(backend, rng):
     q, k, v = normal(rng, 3, 1, 20, 2, 64, dtype=np.float16)
     cache = ov.KVCache(1, 2, 64, 40, dtype="int8", device=backend.device)
-    with pytest.raises(ValueError, match=r"precision must be one of .*'int8'"):
-        attention(backend, q, k, v, cache=cache, precision="int8")
+    with pytest.raises(ValueError, match=r"precision must be one of .*'int4'"):
+        attention(backend, q, k, v, cache=cache, precision="int4")
     assert cache.lengths.tolist() == [0]
     got = attention(backend, q, k, v, cache=cache, precision="fast")
     want, _ = oracles.attend(q[0], *map(backend.get, cache.read(0)), causal=True)

@@ -65,6 +65,22 @@ def test_one_plan_serves_every_layer_and_step(backend, rng, replays, kind, keepe
     assert (caches[0].lengths == past + (steps if keeper == "cache" else 0)).all()
 
 
+def test_a_masked_step_is_replayed_while_the_mask_spans_the_keys(backend, rng, replays):
+    q, k, v = normal(rng, 3, 1, 4, 1, 8)
+    cache = ov.KVCache(1, 1, 8, 16, dtype="float32", device=backend.device)
+    mask = backend.put(np.array([True, False, True]))
+
+    def step(t):
+        return ov.fused_attention(*(backend.put(x[:, t, None]) for x in (q, k, v)), cache=cache, mask=mask)
+
+    got = [backend.get(step(t)) for t in range(3)]
+    want, _ = oracles.attend(q[0, 2, None], k[0, [0, 2]], v[0, [0, 2]])
+    assert_within(got[2][0], want, tolerance(backend, F32))
+    assert len(replays) == 2
+    with pytest.raises(ValueError, match="mask must broadcast"):
+        step(3)
+
+
 def test_a_call_that_differs_in_anything_gets_its_own_plan(backend, rng, replays):
     def draw(*shape):
         return backend.put(normal(rng, *shape))

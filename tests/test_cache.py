@@ -287,7 +287,8 @@ def test_offsets_beyond_32_bits(backend, rng, dtype):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ov.KVCache(1, 1, 257, 4), "head_dim must be from 1 to 256"),
+        (lambda: ov.KVCache(1, 1, 577, 4), "head_dim must be from 1 to 576"),
+        (lambda: ov.KVCache(1, 1, 8, 4, value_dim=9), "value_dim must be from 1 to 8"),
         (lambda: ov.KVCache(1, 0, 8, 4), "n_kv_heads must be from 1"),
         (lambda: ov.KVCache(1, 1, 8, -1), "capacity must be from 0"),
         (lambda: ov.KVCache(1, 1, 8, 4, dtype="float64"), "dtype must be one of"),

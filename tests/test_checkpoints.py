@@ -92,24 +92,18 @@ def test_scaling_is_read_in_its_older_spelling(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "mamba"}, "mamba"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
-        (
-            {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
-            "partial_rotary_factor",
-        ),
-        ({"rope_theta": 123.0}, "rope_theta is given twice"),
+        ({"rope_parameters": {"rope_type": "linear", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "mish"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
-        ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
-        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"head_dim": 512}, "head_dim"),
+        ({"head_dim": 1024}, "head_dim"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"hidden_size": 2**29}, "embed_tokens"),
@@ -143,13 +137,21 @@ def test_a_broken_config_is_named(tmp_path, text, cause):
         ov.load_model(tmp_path)
 
 
-def test_tied_embeddings_load_with_and_without_a_stored_head(tmp_path):
-    def with_head(arrays):
-        assert "lm_head.weight" not in arrays
-        arrays["lm_head.weight"] = arrays["model.embed_tokens.weight"].copy()
-
+def test_a_tied_matrix_is_held_once_however_it_is_stored(tmp_path):
+    embed = "model.embed_tokens.weight"
     tied = tiny(tie_word_embeddings=True)
-    assert_same_bits(float_logits(altered(tied, tmp_path, tensors=with_head)), float_logits(tied))
+
+    def with_head(make):
+        return altered(tied, tmp_path, tensors=lambda arrays: arrays.update({"lm_head.weight": make(arrays)}))
+
+    for folder in (
+        with_head(lambda arrays: arrays[embed].copy()),
+        with_head(lambda arrays: arrays.pop(embed)),
+    ):
+        assert_same_bits(float_logits(folder), float_logits(tied))
+        assert ov.load_model(folder, bits=None).nbytes == ov.load_model(tied, bits=None).nbytes
+    differing = with_head(lambda arrays: -arrays[embed])
+    assert_within(float_logits(differing), reference_logits(differing, IDS), 1e-3)
     with pytest.raises(ValueError, match=r"lacks the tensor lm_head\.weight"):
         ov.load_model(altered(tied, tmp_path, tie_word_embeddings=False))
 

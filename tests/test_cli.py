@@ -252,7 +252,7 @@ def test_quantize_reports_sizes_and_the_worst_tensors(octavo, tmp_path):
         arrays["model.layers.1.self_attn.o_proj.weight"][:, 0] = 30
 
     source = altered(tiny(), tmp_path, tensors=spoil)
-    lines = octavo("quantize", source, tmp_path / "out").out.splitlines()
+    lines = octavo("quantize", source, tmp_path / "out", "--bits", 8).out.splitlines()
     before, after = (next(f.glob("*.safetensors")).stat().st_size / 1e3 for f in (source, tmp_path / "out"))
     assert lines[0].endswith(f"{before:.1f} kB -> {after:.1f} kB")
     w = load_file(source / "model.safetensors")["model.layers.1.self_attn.o_proj.weight"]
@@ -311,15 +311,20 @@ def test_plan_sizes_a_70b_model_from_its_config(octavo, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
     done = octavo("plan", tmp_path, "--tensor-parallel", 4, "--pipeline-parallel", 2, "--device", "cuda")
     rows = [" ".join(line.split()) for line in done.out.splitlines()]
-    # 70.55e9 weights of 1 + 4/64 bytes over 8 ranks; 40 layers x 2 x 2 x 128 x 4096 halves; 82 x 8192 floats.
-    assert rows[2] == "0 0-39 16 2 9.4 GB 167.8 MB 81 2.7 MB"
-    assert rows[9] == "7 40-79 16 2 9.4 GB 167.8 MB 80 2.7 MB"
+    # 70.55e9 weights of 1 + 2/64 bytes over 8 ranks; 40 layers x 2 x 2 x 128 x 4096 halves; 82 x 8192 floats.
+    assert rows[2] == "0 0-39 16 2 9.1 GB 167.8 MB 81 2.7 MB"
+    assert rows[9] == "7 40-79 16 2 9.1 GB 167.8 MB 80 2.7 MB"
     assert octavo("plan", tmp_path / "config.json").out == octavo("plan", tmp_path).out != ""
 
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"bits": 4, "group_size": None, "kv_dtype": "int8"}, {"bits": None, "kv_dtype": "float32"}],
+    [
+        {},
+        {"bits": 5, "group_size": 16},
+        {"bits": 4, "group_size": None, "kv_dtype": "int8"},
+        {"bits": None, "kv_dtype": "float32"},
+    ],
 )
 @pytest.mark.parametrize(
     ("family", "settings"), [("llama", UNEVEN), ("gpt2", {"stored": "float16", "n_head": 4})]

@@ -13,12 +13,13 @@ import pytest
 import torch
 
 import octavo as ov
+from docs.reference import PUBLIC
 from octavo import parallel
-from octavo.torch import QuantizedLinear
+from octavo.torch import QuantizedEmbedding, QuantizedLinear
+from octavo.transformers import OctavoCache, OctavoConfig
 from tests.attending import normal
 from tests.compare import assert_same_bits
 from tests.models import DATA
-from tests.test_project import PUBLIC
 
 
 def through_joblib(value, path, **options):
@@ -67,6 +68,18 @@ def make_linear(backend, seed):
     return module, lambda module: module(torch.ones(1, 32)).numpy()
 
 
+def make_embedding(backend, seed):
+    return QuantizedEmbedding(ov.quantize(values(seed, 8, 32))), lambda table: table(
+        torch.tensor([5])
+    ).numpy()
+
+
+def make_transformers_cache(backend, seed):
+    cache = OctavoCache()
+    cache.update(*torch.from_numpy(values(seed, 2, 1, 1, 3, 16)), 0)
+    return cache, lambda cache: torch.cat([cache.layers[0].keys, cache.layers[0].values]).numpy()
+
+
 def make_rotary(backend, seed):
     x = backend.put(values(9, 1, 2, 1, 8))
     return ov.Rotary(8, 100.0 + seed), lambda rope: backend.get(rope(x, [[3, 40]]))
@@ -108,6 +121,8 @@ def make_executor(backend, seed):
 MAKERS = {
     "QuantizedWeight": make_weight,
     "QuantizedLinear": make_linear,
+    "QuantizedEmbedding": make_embedding,
+    "OctavoCache": make_transformers_cache,
     "Rotary": make_rotary,
     "TransformerStack": make_stack,
     "Model": make_model,
@@ -121,6 +136,7 @@ VALUES = [
     parallel.OperatorAttr("matmul", {"x": ATTR}, {"out": ATTR}),
     parallel.Partial("max"),
     parallel.Replicate(),
+    OctavoConfig(4, skip=["lm_head"]),
     parallel.Shard(1),
     ov.Completion("a", [1], "stop", 2, 0, [-0.5], [{1: -0.5}]),
 ]

@@ -7,9 +7,7 @@ import math
 import os
 import re
 import shutil
-import subprocess
 import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -23,28 +21,12 @@ import octavo as ov
 from octavo.core import sources
 from octavo.core.cpu import count, memory
 from tests.compare import BF16, assert_same_bits
+from tests.processes import finish, start
 
 SMALL_JOB = (
     "import numpy as np, octavo as ov; from octavo.core import cache; "
     "y = ov.rms_norm(np.full((300, 64), 3.0), None, 0)"
 )
-
-
-def start(code, folder, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-    return subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def finish(process):
-    try:
-        out, err = process.communicate(timeout=600)
-    finally:
-        process.kill()
-    assert process.returncode == 0, err
-    return out.split(), err
 
 
 def test_concurrent_callers_get_the_serial_results(rng, threads):
@@ -151,7 +133,8 @@ def test_forked_children_work_even_if_forked_mid_call(tmp_path, layer):
 def test_import_compiles_and_starts_nothing(tmp_path):
     code = """
         import sys, threading, octavo
-        print(threading.active_count(), *{"numba", "torch", "cupy", "mpi4py"} & set(sys.modules))
+        heavy = {"numba", "torch", "transformers", "cupy", "mpi4py"}
+        print(threading.active_count(), *heavy & set(sys.modules))
     """
     assert finish(start(code, tmp_path))[0] == ["1"]
 
@@ -253,6 +236,42 @@ def test_a_tilde_in_the_cache_folder_is_the_home_folder(tmp_path, name, made):
     assert os.listdir(tmp_path) == ["home"]
 
 
+# glibc then unmaps each large block that is freed, so a later use of it faults.
+UNMAP_FREED = {"MALLOC_MMAP_THRESHOLD_": 65536}
+
+
+@pytest.mark.process
+def test_a_handler_at_exit_computes_after_the_workers_have_stopped(tmp_path):
+    code = """
+        import atexit
+        atexit.register(lambda: print(threading.active_count(), (ov.rms_norm(x, None, 0) == 1).all()))
+        import threading, numpy as np, octavo as ov
+        x = np.full((300, 512), 2, np.float32)
+        ov.rms_norm(x, None, 0)
+        print(threading.active_count())
+    """
+    assert finish(start(code, tmp_path, OCTAVO_NUM_THREADS=2, **UNMAP_FREED))[0] == ["2", "1", "True"]
+
+
+@pytest.mark.process
+def test_a_daemon_thread_may_be_inside_a_kernel_at_exit(tmp_path):
+    """It has no workers, since stopping them would wait for the kernel to end."""
+    code = """
+        import threading, time, numpy as np, octavo as ov
+        qw = ov.quantize(np.ones((8192, 1024), np.float32))
+        x = np.ones((8192, 1024), np.float32)
+        ov.linear(x[:64], qw)
+        class Lingering:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)  # the kernel goes on while the interpreter is taken apart
+        lingering = Lingering()
+        threading.Thread(target=ov.linear, args=(x, qw), daemon=True).start()
+        time.sleep(0.1)
+        print("exiting")
+    """
+    assert finish(start(code, tmp_path, OCTAVO_NUM_THREADS=1, **UNMAP_FREED))[0] == ["exiting"]
+
+
 @pytest.mark.process
 def test_an_unwritable_home_falls_back_to_a_private_folder(tmp_path):
     (tmp_path / "file").touch()  # nothing can be made below a file, even by root
@@ -328,8 +347,9 @@ def test_torch_tensors_are_used_in_place(rng, dtype):
     ("cpu", "features", "instruction", "register"),
     [
         ("haswell", "+avx2,+fma,+f16c", "vpmaddwd", "ymm"),
-        ("znver3", "+avx2,+fma,+f16c", "vpmaddwd", "ymm"),
-        ("znver4", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpwssd", "zmm"),
+        ("znver3", "+avx2,+fma,+f16c", "vpmaddubsw", "ymm"),
+        ("znver4", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpbusd", "zmm"),
+        ("alderlake", "+avx2,+fma,+f16c,+avxvnni", "vpdpbusd", "ymm"),
         ("skylake-avx512", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl", "vpmaddwd", "zmm"),
         ("alderlake", "+avx2,+fma,+f16c,+avxvnni", "vpdpwssd", "ymm"),
         ("icelake-server", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "vpdpwssd", "zmm"),
@@ -337,18 +357,21 @@ def test_torch_tensors_are_used_in_place(rng, dtype):
 )
 def test_the_products_inner_loops_on_other_targets(tmp_path, cpu, features, instruction, register):
     """They are only compiled: the host may not be able to run them."""
-    code = """
+    of_bytes = instruction in ("vpmaddubsw", "vpdpbusd")
+    multiplies = "vpmaddubsw|vpdpbusd" if of_bytes else "vpmaddwd|vpdpwssd"
+    code = f"""
         from octavo.core.cpu.jit import libraries
-        from octavo.quant.cpu.linear import I8, product_fast
-        product_fast[I8]
+        from octavo.core.dtypes import I4, I8
+        from octavo.quant.cpu.linear import product_of_bytes, product_of_shorts
+        {"product_of_bytes[I4]" if of_bytes else "product_of_shorts[I8]"}
         open("kernel.s", "w").write(libraries.popitem()[1].get_asm_str())
     """
     finish(start(code, tmp_path, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, OCTAVO_CACHE_DIR=tmp_path))
     blocks = re.split(r"^\.LBB\w+:", (tmp_path / "kernel.s").read_text(), flags=re.MULTILINE)
-    loops = [re.split(r"\n\tj\w+\t", block)[0] for block in blocks if re.search("vpmaddwd|vpdpwssd", block)]
+    loops = [re.split(r"\n\tj\w+\t", block)[0] for block in blocks if re.search(multiplies, block)]
     assert len(loops) >= 4
     for loop in loops:
-        products = re.findall(r"(vpmaddwd|vpdpwssd)\t.*%([xyz]mm)\d+\n", loop)
+        products = re.findall(rf"({multiplies})\t.*%([xyz]mm)\d+\n", loop)
         assert set(products) == {(instruction, register)}
         assert not re.search(r"mm\d+.*\(%r[sb]p\)|\(%rsp\).*mm\d+", loop), "a vector was spilled"
 

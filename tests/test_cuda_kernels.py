@@ -1,5 +1,6 @@
 """The CUDA kernels' own seams: how they divide work among blocks, and what they fuse."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,11 +10,14 @@ import octavo as ov
 from octavo.attention import cuda as attention_kernels
 from octavo.core.cuda.launch import Launch
 from octavo.core.device import Workspace, device_named
-from octavo.core.dtypes import BITS, I4, I8
+from octavo.core.dtypes import BITS, CODES, I4, I5, I6, I8
 from octavo.core.records import NO_MATRIX, matrix
 from octavo.quant import cuda as quant_kernels
-from octavo.quant.args import IDENTITY, Epilogue, Packed
+from octavo.quant.args import IDENTITY, Epilogue, Packed, Routing
+from octavo.quant.cuda.args import ProductArgs
+from octavo.quant.format import Format
 from octavo.quant.linear import linear_steps
+from octavo.quant.scaling import describe
 from octavo.quant.stored import dense_weight
 from octavo.transformer.args import LAYER, RMS
 from octavo.transformer.norms import Norm
@@ -21,6 +25,7 @@ from tests import oracles
 from tests.attending import attention, normal, tolerance
 from tests.compare import DTYPES, assert_same_bits, assert_within, rounding
 from tests.emulator import build, streams
+from tests.formats import FORMATS
 from tests.test_linear import check, make_weight
 from tests.test_transformer import make_layers
 
@@ -111,13 +116,19 @@ def test_a_ragged_batch_of_more_sequences_than_a_warp_has_lanes(cuda, rng):
         assert_within(got[row], want, tolerance(cuda, F16) / 3)
 
 
-@pytest.mark.parametrize(("batch", "launches"), [(1, 5), (8, 5), (20, 7)])
-def test_the_launches_of_a_decode_layer(cuda, rng, batch, launches):
+@pytest.mark.parametrize(
+    ("batch", "rotate", "launches"),
+    [(1, False, 5), (8, False, 5), (20, False, 7), (1, True, 5), (20, True, 9)],
+)
+def test_the_launches_of_a_decode_layer(cuda, rng, batch, rotate, launches):
     if not cuda.small:
         pytest.skip("a real GPU keeps no log")
     counts = []
     for count in (1, 2):
         layers, _ = make_layers(cuda, rng, count, heads=(4, 2, 16), width=64, inner=32)
+        if rotate:
+            for layer, name in itertools.product(layers, ("qkv", "out", "up", "down")):
+                layer[name] = ov.quantize(ov.dequantize(layer[name]), rotate=True)
         stack = ov.TransformerStack(layers, n_heads=4, n_kv_heads=2, rope=ov.Rotary(16))
         cache = stack.new_cache(batch, 4096)
         streams.log.clear()
@@ -156,18 +167,43 @@ def test_a_ragged_batch_is_shared_evenly(cuda, rewrite, monkeypatch):
     assert keys[-2:].sum() <= 1.25 * keys.sum() / 132  # even if the two busiest blocks share a multiprocessor
 
 
-def plan_on_an_h100(m, n, k, code):
-    """The launches of a float16 product in groups of 64. Nothing runs, so host arrays stand in."""
+def plan_on_an_h100(m, n, k, code, format=None, dtype=F16, grouped=False):
+    """The launches of a product, by default in groups of 64. Nothing runs, so host arrays stand in."""
     gpu = SimpleNamespace(
-        arch=90, multiprocessors=132, empty=np.empty, zeros=np.zeros, address=lambda array: 0
+        arch=90,
+        multiprocessors=132,
+        scratch=lambda size: np.empty(size, np.uint8),
+        zeros=np.zeros,
+        address=lambda array: 0,
     )
-    x, out = np.empty((m, k), F16), np.empty((m, n), F16)
-    weight = Packed(None, None, n, k, 64, k // 64, 2 * k * BITS[code])
+    format = format or Format(BITS[code], 64)
+    x, out = np.empty((m, k), dtype), np.empty((m, n), dtype)
+    group = format.group_size or k
+    weight = Packed(
+        None, describe(None, format, k), n, k, group, k // group, 2 * k * BITS[code], rotated=format.rotated
+    )
     epilogue = Epilogue(matrix(out), NO_MATRIX, NO_MATRIX, 1.0, IDENTITY, n)
-    return quant_kernels.linear(Workspace(gpu), x, weight, code, epilogue, False)
+    if grouped:
+        routing = Routing(None, 4, None, m, 1)
+        return quant_kernels.grouped(Workspace(gpu), x, weight, code, routing, epilogue, "fast")
+    return quant_kernels.linear(Workspace(gpu), x, weight, code, epilogue, "fast")
 
 
-@pytest.mark.parametrize("code", [I8, I4])
+def test_compiling_ahead_builds_the_products_that_are_planned_and_no_others():
+    others = [Format(bits, size, "float16") for bits in (8, 6, 5, 4) for size in (16, 64)]
+    weights = [(format.code, format) for format in (*FORMATS.values(), *others)]
+    weights += [(CODES[dtype], Format()) for dtype in DTYPES]
+    cases = itertools.product(weights, (1, 12, 30, 64, 128, 224), DTYPES, (False, True))
+    planned = {
+        launch.kernel
+        for (code, format), m, dtype, grouped in cases
+        for launch in plan_on_an_h100(m, 32, 256, code, format, dtype, grouped)
+        if launch.kernel.record is ProductArgs
+    }
+    assert planned == {kernel for kernel in quant_kernels.KERNELS if kernel.record is ProductArgs}
+
+
+@pytest.mark.parametrize("code", [I8, I6, I5, I4])
 def test_one_row_keeps_32_kib_in_flight_on_every_multiprocessor(code):
     ((kernel, blocks, _),) = plan_on_an_h100(1, 4096, 4096, code)
     shape = SimpleNamespace(**dict(kernel.defines))

@@ -129,7 +129,8 @@ def test_a_decode_step_is_one_graph_and_allocates_nothing(cuda, log):
 
 
 @pytest.mark.parametrize(
-    ("options", "bound"), [({}, 1e-2), ({"precision": "exact", "kv_dtype": "float32"}, 1e-5)]
+    ("options", "bound"),
+    [({"precision": "fast"}, 1e-2), ({"precision": "exact", "kv_dtype": "float32"}, 1e-5)],
 )
 def test_a_tiny_llama_gives_the_cpus_logits(cuda, options, bound):
     ids, (cpu, gpu) = (

@@ -1,6 +1,7 @@
 """PyTorch's CUDA tensors, with its streams, allocator and graphs. These tests need a real GPU."""
 
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -217,6 +218,22 @@ def test_a_graph_reuses_the_memory_of_its_activations():
     assert torch.cuda.memory_allocated() - before < 3 * x.nbytes
     graph.replay()
     assert torch.allclose(y, ov.rms_norm(x, None), rtol=1e-2, atol=1e-2)
+
+
+def test_a_transformers_model_generates_and_loads_on_either_device(tmp_path):
+    from tests.test_transformers import IDS, OctavoCache, OctavoConfig, build
+
+    floats = build("llama")
+    floats.save_pretrained(tmp_path)
+    load = partial(type(floats).from_pretrained, attn_implementation="octavo")
+    model = load(tmp_path, quantization_config=OctavoConfig(precision="exact")).cuda()
+    model.save_pretrained(tmp_path / "saved")
+    options = {"max_new_tokens": 4, "num_beams": 2, "eos_token_id": None}
+    got = model.generate(IDS.cuda(), cache=OctavoCache(), **options)
+    assert torch.equal(got.cpu(), load(tmp_path / "saved").generate(IDS, **options))
+    compiled = torch.compile(model.lm_head, fullgraph=True, backend="aot_eager")
+    x = draw(2, 64, dtype=torch.float32)
+    assert torch.equal(compiled(x), model.lm_head(x))
 
 
 def test_a_module_moves_within_a_side_stream():

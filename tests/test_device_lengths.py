@@ -182,7 +182,7 @@ def test_a_bad_position_spoils_only_its_own_token(backend, rng, position):
         ({"cache_lengths": np.zeros(3, int)}, r"cache_lengths must have shape \(2,\)"),
         ({"cache_lengths": np.zeros(2)}, "cache_lengths must hold integers"),
         ({"cache": None}, "cache_lengths counts the tokens in a cache, and there is none"),
-        ({"page_size": 4}, "a cache with a page pool of its own keeps its own lengths"),
+        ({"page_size": 4}, "a page pool of its own keeps its own lengths"),
         ({"max_q_length": 2}, "max_q_length is 2, but a sequence has 3 tokens"),
         ({"max_kv_length": -1}, "max_kv_length must be from 0"),
         ({"max_kv_length": 8.0}, "max_kv_length must be an integer"),

@@ -112,6 +112,12 @@ def test_ranks_guess_and_reuse_alike(uneven, degrees):
     succeed(2, ranks.guess_and_reuse, uneven, *degrees)
 
 
+def test_stages_with_and_without_windows_reuse_alike():
+    succeed(
+        2, ranks.reuse_windows, tiny("qwen2", use_sliding_window=True, sliding_window=70, max_window_layers=1)
+    )
+
+
 def test_pipeline_stages_overlap(uneven):
     succeed(2, ranks.overlap_stages, uneven)
 

@@ -26,7 +26,7 @@ def probe(cuda, rewrite, body, given=(0,), struct="int* given; float* out;", **l
     source = f"""#include "common.cuh"
         struct A {{ {struct} }};
         KERNEL probe(const A a) {{ int lane = threadIdx.x; {body} }}"""
-    gpu = rewrite(lambda kernel: {**build.sources(kernel._replace(name="stage")), "probe.cu": source})
+    gpu = rewrite(lambda kernel: {**build.sources(kernel._replace(name="mix")), "probe.cu": source})
     kernel = Kernel(
         "quant", "probe", Probe, **{"threads": 32, "shared_bytes": 512, "least_arch": 80, **launch}
     )
@@ -69,8 +69,9 @@ def test_threads_run_in_several_orders(cuda, rewrite):
 @pytest.mark.parametrize(
     ("body", "launch", "message"),
     [
-        ("a.out[97 + lane] = 0;", {}, "out of bounds in global memory"),
-        ("a.out[0] = a.given[-1];", {}, "out of bounds in global memory"),
+        # The pool may put the two ints of `given` right after `out`.
+        ("a.out[99 + lane] = 0;", {}, "out of bounds in global memory"),
+        ("a.out[0] = a.given[2];", {}, "out of bounds in global memory"),
         ("shared_memory()[481 + lane] = 0;", {}, "out of bounds in shared memory"),
         ("uint4 v = *(uint4*)(a.out + 1); a.out[8 + lane] = v.x + v.y + v.z + v.w;", {}, "misaligned"),
         ("a.out[8 + lane] = load_once(a.out + 2).x;", {}, "misaligned"),
@@ -112,13 +113,18 @@ PLANTED = {
     "barrier-2": (
         tensor_core_attention,
         "attend_mma.cu",
-        "__syncthreads();  // the values",
+        "meet_and_add(scores[0], shared);  // the values",
         "//",
     ),
     "warp-barrier": (tensor_core_attention, "attend_decode.cu", "__syncwarp();  // every lane is done", "//"),
     "no-wait": (tiled_product, "linear_tiled.cu", "wait_for_copies<STAGES - 2>();", ""),
     "short-wait": (streamed_product, "linear_stream.cu", "copies<STAGES - 2>", "copies<STAGES - 1>"),
-    "too-early": (streamed_product, "linear_stream.cu", "wait_for_previous_kernel();", ""),
+    "too-early": (
+        streamed_product,
+        "linear_stream.cu",
+        "wait_for_previous_kernel();\n  if (!for_x",
+        "if (!for_x",
+    ),
     "first-arrival": (streamed_product, "common.cuh", "blocks - 1) == blocks - 1", "blocks - 1) == 0"),
     "fragment": (streamed_product, "fragments.cuh", "pair % 2 * 2 + row", "pair % 2 + row * 2"),
     "fragment-2": (

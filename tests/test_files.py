@@ -87,7 +87,7 @@ def described(**changes):
 @pytest.mark.parametrize(
     ("metadata", "arrays", "cause"),
     [
-        ({"octavo.version": "2"}, {}, "version 2 is newer"),
+        ({"octavo.version": "3"}, {}, "version 3 is newer"),
         ({"octavo.version": "one"}, {}, "unknown format version"),
         ({"octavo.weights": "{"}, {}, "inconsistent metadata"),
         ({"octavo.weights": "[1]"}, {}, "inconsistent metadata"),
@@ -259,7 +259,7 @@ def test_a_saved_folder_refuses_what_contradicts_it(tmp_path):
         with pytest.raises(ValueError, match=f"was saved with {next(iter(options))}"):
             ov.load_model(V1_MODEL, **options)
     for changes, cause in [
-        ({"version": 2}, "version 2 is newer"),
+        ({"version": 3}, "version 3 is newer"),
         ({"bits": 8}, "not quantized as"),
         ({"without": ["files"]}, "files is missing"),
         ({"files": []}, "lacks the tensor"),
@@ -295,3 +295,26 @@ def test_quantizing_takes_the_same_memory_whatever_the_depth(tmp_path):
     deep = altered(wide, tmp_path, tensors=deepen, num_hidden_layers=24)
     assert main(["quantize", str(wide), str(tmp_path / "compiled")]) == 0  # compiling takes memory too
     assert peak(deep) - peak(wide) < 64e6  # a 32 MiB file waiting to be written, and a few 8 MB tensors
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "complex64"])
+def test_rarer_types_are_read_as_pytorch_wrote_them(backend, tmp_path, name):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_file as save_tensors
+
+    values = [[0.5, 2.0], [4.0, 64.0]]
+    save_tensors({"x": torch.tensor(values).to(getattr(torch, name))}, tmp_path / "x.safetensors")
+    if backend.device != "cpu" and name != "complex64":
+        with pytest.raises(ValueError, match=r"x is F8_E\w+, which CuPy lacks"):
+            ov.load(tmp_path / "x.safetensors", backend.device)
+        return
+    x = backend.get(ov.load(tmp_path / "x.safetensors", backend.device)["x"])
+    assert (x.dtype.name, x.astype(np.complex64).tolist()) == (name, values)
+
+
+def test_a_file_that_is_replaced_between_reads_is_named(tmp_path):
+    ov.save(tmp_path / "x.safetensors", {"x": np.ones(4)})
+    file = TensorFile("test", tmp_path / "x.safetensors")
+    ov.save(file.path, {"a": np.zeros(4), "x": np.ones(4)})
+    with pytest.raises(ValueError, match=r"x\.safetensors: changed while it was being read"):
+        file.array("x")

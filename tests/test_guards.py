@@ -87,9 +87,9 @@ def test_reading_the_scales_of_an_empty_share_is_caught(tmp_path):
     done = guarded(f"exec({EMPTY_SHARE!r})")
     assert (done.returncode, done.stderr.count("Traceback")) == (0, 0), done.stderr
     shutil.copytree(Path(ov.__file__).parent, tmp_path / "octavo")
-    kernel = tmp_path / "octavo/quant/cpu/permute.py"
+    kernel = tmp_path / "octavo/quant/cpu/decode.py"
     source = kernel.read_text()
-    for right, wrong in [("a.scaled and row >= 0", "a.scaled"), ("(row // PANEL", "(max(row, 0) // PANEL")]:
+    for right, wrong in [("d.scaled and row >= 0", "d.scaled"), ("+ row // PANEL", "+ max(row, 0) // PANEL")]:
         assert source.count(right) == 1
         source = source.replace(right, wrong)
     kernel.write_text(source)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import octavo as ov
+from octavo.attention import sliding
 from tests.attending import normal
 
 CACHE_FILES = {
@@ -19,6 +20,7 @@ CACHE_FILES = {
     "replay.py",
     "rows.py",
     "sequences.py",
+    "sliding.py",
     "storage.py",
 }
 
@@ -95,4 +97,36 @@ def test_an_interrupt_at_every_line(rng, action, page_size):
         full = np.arange(3 * 16 * 4, dtype=np.float32).reshape(3, 16, 1, 4)
         cache.append(full, full)  # takes every page, so none was lost or handed out twice
         assert contents(cache) == [[row.tobytes()] * 2 for row in full]
+    assert line > 8
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_an_interrupt_while_a_window_slides_and_its_pool_moves(rng, monkeypatch, count):
+    monkeypatch.setattr(sliding, "SPARE_TOKENS", 0)
+    prefix, new, later = (normal(rng, 2, tokens, 1, 4) for tokens in (68, count, 40))
+
+    def forked_cache():
+        cache = ov.KVCache(2, 1, 4, 256, dtype="float32", page_size=32, window=5)
+        cache.append(prefix, -prefix, lengths=[68, 0])
+        cache.fork(0, 1)
+        return cache
+
+    def action(cache):
+        cache.append(new, -new)
+
+    before = contents(forked_cache())
+    done = forked_cache()
+    action(done)
+    after = contents(done)
+    for line in itertools.count():
+        cache = forked_cache()
+        if interrupted(line, action, cache) is None:
+            break
+        if contents(cache) == before:
+            action(cache)
+        assert contents(cache) == after, f"line {line}"
+        cache.append(later, later)
+        assert contents(cache) == [[row[-5:].tobytes()] * 2 for row in later]
+        cache.reset()
+        assert cache.free_pages == 16
     assert line > 8

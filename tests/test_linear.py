@@ -7,7 +7,7 @@ import octavo as ov
 from tests import oracles
 from tests.compare import DTYPES, assert_same, assert_same_bits, assert_within, rounding
 
-ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"]
+ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
 PRECISIONS = ["fast", "exact"]
 
 
@@ -73,7 +73,7 @@ def test_random_combinations(backend, data):
         backend,
         np.random.default_rng(data.draw(st.integers(0, 2**32 - 1))),
         m=draw(1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 63, 65, 130),
-        n=draw(1, 15, 16, 17, 32, 33, 48, 130) * (2 if activation in ("swiglu", "geglu") else 1),
+        n=draw(1, 15, 16, 17, 32, 33, 48, 130) * (2 if "glu" in str(activation) else 1),
         k=draw(1, 7, 8, 31, 32, 33, 64, 72, 129, 200, 330),
         bits=draw(8, 4),
         group_size=draw(None, 32, 64, 128),

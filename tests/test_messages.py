@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 import octavo as ov
-from octavo.checkpoints.checkpoint import locate
+from octavo.checkpoints.location import locate
 from octavo.checkpoints.text import Vocabulary
 from tests.models import EOS, SMOLLM, altered, edit_json, tiny
 

@@ -1,6 +1,7 @@
 """Every kernel builds for the supported chips, and holds the instructions that it was written for.
 
-Each variant is built for sm_90 and for one other chip. With OCTAVO_TEST_CHIPS=all it is built for every chip.
+Each variant is built for sm_90 and for one other chip; of the products, only enough to cover each choice.
+With OCTAVO_TEST_CHIPS=all every variant is built for every chip.
 """
 
 import heapq
@@ -34,11 +35,32 @@ def test_every_source_is_a_kernel():
     assert set(NAMES) == {path.stem for path in Path(__file__).parents[1].glob("octavo/*/cuda/*.cu")}
 
 
+def covering(products):
+    """A few variants that have each type of code, of x and of block, among both the plain and the general."""
+
+    def choices(kernel):
+        macros = dict(kernel.defines)
+        block = (kernel.threads, macros["TOKENS"], macros["ROUTED"])
+        return {
+            (macros["GENERAL"], *choice) for choice in enumerate((macros["CODE"], macros["DTYPE"], block))
+        }
+
+    missing = set().union(*map(choices, products))
+    while missing:
+        best = max(products, key=lambda kernel: len(choices(kernel) & missing))
+        missing -= choices(best)
+        yield best
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_every_variant_builds_without_spills(name):
-    for index, kernel in enumerate(kernel for kernel in all_kernels(90) if kernel.name == name):
+    everything = os.environ.get("OCTAVO_TEST_CHIPS") == "all"
+    variants = [kernel for kernel in all_kernels(90) if kernel.name == name]
+    if name in ("linear_stream", "linear_tiled") and not everything:
+        variants = covering(variants)
+    for index, kernel in enumerate(variants):
         turn = TAKING_TURNS[(index + NAMES.index(name)) % len(TAKING_TURNS)]
-        for arch in CHIPS if os.environ.get("OCTAVO_TEST_CHIPS") == "all" else (75, 90, turn):
+        for arch in CHIPS if everything else (75, 90, turn):
             if kernel.runs_on(arch):
                 binary = nvrtc_build(kernel, arch)
                 assert 0 < binary.registers * kernel.threads <= 65536, (kernel.label, arch)
@@ -46,7 +68,7 @@ def test_every_variant_builds_without_spills(name):
 
 
 def test_a_chip_that_nvrtc_does_not_know_gets_the_newest_ptx():
-    (kernel,) = (kernel for kernel in all_kernels(990) if kernel.name == "stage")
+    (kernel,) = (kernel for kernel in all_kernels(990) if kernel.name == "mix")
     newest = max(compiler.import_nvrtc().getSupportedArchs())
     ptx = nvrtc_build(kernel, 990).cubin
     assert f".target sm_{newest}".encode() in ptx
@@ -66,7 +88,8 @@ def disassembly(tmp_path, label):
 
 STREAMS = [r"LDGSTS\S*\.128", r"(?s)LDGSTS.*UBLKPF.*ACQBULK"]  # weights are asked for before the wait
 WANTED = {
-    "linear_stream-256-CODE=4-DTYPE=1-TOKENS=8": [r"HMMA\.16816\.F32", "PRMT", *STREAMS],
+    "linear_stream-256-CODE=4-DTYPE=1-TOKENS=8-GENERAL=0": [r"HMMA\.16816\.F32", "PRMT", *STREAMS],
+    "linear_stream-256-CODE=9-DTYPE=1-TOKENS=8-GENERAL=1": [r"HMMA\.16816\.F32", "SHFL", *STREAMS],
     "linear_stream-256-CODE=5-DTYPE=2-TOKENS=16": [r"HMMA\.16816\.F32\.BF16", "LOP3", *STREAMS],
     "linear_fma-256-CODE=4": ["FFMA", r"LDG\.E\S*\.128"],
     "linear_tiled-128-CODE=4-DTYPE=1-TOKENS=112": [r"HMMA\.16816\.F32", r"LDGSTS\S*\.128", LOADS_IN_FLIGHT],
@@ -85,8 +108,8 @@ def test_the_disassembly(tmp_path, label):
     assert not re.search(r"\b(LDL|STL)\b|\b(ATOM|RED)\S*\.F(16|32)", code)
 
 
-def fewest_instructions_a_turn(code):
-    """The shortest way round the loop that has every HMMA, if copies are started; and its number of HMMA."""
+def fewest_instructions_a_turn(code, least_copies):
+    """The shortest way from the first HMMA back to it that starts so many copies; and its number of HMMA."""
     lines = re.findall(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]+\*/\s+(.*?);", code, re.MULTILINE)
     labels = {label: index for index, (label, _) in enumerate(lines) if label}
     products = [index for index, (_, text) in enumerate(lines) if "HMMA" in text]
@@ -95,14 +118,14 @@ def fewest_instructions_a_turn(code):
     while frontier:
         length, line, copies, done = heapq.heappop(frontier)
         if line == products[0] and done:
-            if copies >= 8:  # a thread's share of a tile of keys and a tile of values
+            if copies == least_copies:
                 return length, done
             continue
         if (line, copies) in seen or line >= len(lines):
             continue
         seen.add((line, copies))
         text = lines[line][1]
-        state = min(copies + ("LDGSTS" in text), 8), done + ("HMMA" in text)
+        state = min(copies + ("LDGSTS" in text), least_copies), done + ("HMMA" in text)
         branch = re.search(r"BRA.*(\.L_x_\d+)", text)
         following = [labels[branch[1]]] if branch else []
         if not re.match(r"(BRA|EXIT)\b(?!.*,)", text):
@@ -115,6 +138,19 @@ def fewest_instructions_a_turn(code):
 def test_prefill_attention_spends_few_instructions_on_each_product(tmp_path):
     """Away from the mask's edge, which is the short way round the loop."""
     code = disassembly(tmp_path, "attend_mma-128-DTYPE=1-DIM=128-INT8=0-ADJUSTED=0")
-    instructions, products = fewest_instructions_a_turn(code)
+    instructions, products = fewest_instructions_a_turn(code, 8)  # a thread's share of the keys and values
     assert products == code.count("HMMA")
     assert instructions <= 6 * products
+
+
+@pytest.mark.parametrize(
+    ("label", "copies", "most"),
+    [("CODE=4-DTYPE=1-TOKENS=8-GENERAL=0", 5, 180), ("CODE=9-DTYPE=1-TOKENS=8-GENERAL=1", 4, 290)],
+)
+def test_decoding_spends_few_instructions_on_a_stage(tmp_path, label, copies, most):
+    """A warp's share is one tile of two panels, in int8 and in 6 bits, here in groups of 64."""
+    instructions, products = fewest_instructions_a_turn(
+        disassembly(tmp_path, f"linear_stream-256-{label}"), copies
+    )
+    assert products == 8
+    assert instructions <= most

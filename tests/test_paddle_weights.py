@@ -11,6 +11,7 @@ import octavo as ov
 from octavo import paddle
 from octavo.paddle import weight_only
 from tests.compare import BF16, DTYPES, assert_same_bits, assert_within, rounding
+from tests.formats import FORMATS, random_parts, weight_on
 
 GOLDEN = dict(np.load(Path(__file__).parent / "data" / "paddle_weight_quantize.npz"))
 ALGOS = {8: "weight_only_int8", 4: "weight_only_int4"}
@@ -218,3 +219,13 @@ def test_from_weight_refuses_what_paddle_cannot_hold(backend):
         paddle.from_weight(ov.quantize(w, 4), "llm.int8")
     with pytest.raises(ValueError, match=r"from_weight: .* k a multiple of 64"):
         paddle.from_weight(ov.quantize(w[:, :40]))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("rotated8", "a rotation"), ("zeros4", "zero points"), ("table", "a table"), ("levels6", "bits")],
+)
+def test_a_weight_that_paddle_cannot_hold_is_refused(backend, name, cause):
+    qw = weight_on(backend, random_parts(np.random.default_rng(0), FORMATS[name], 64, 128))
+    with pytest.raises(ValueError, match=cause):
+        paddle.from_weight(qw)

@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import importlib
 import inspect
 import os
 import re
@@ -14,6 +13,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from docs import reference
+from docs.reference import public_names, signature
 
 ROOT = Path(__file__).parent.parent
 LEVELS = {
@@ -27,7 +29,6 @@ LEVELS = {
     "engine": 5,
     "octavo": 6,
 }
-PUBLIC = ("octavo", "octavo.formats", "octavo.paddle", "octavo.parallel", "octavo.torch")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -43,7 +44,9 @@ def imports(path):
 @pytest.mark.parametrize("folder", LEVELS)
 def test_a_folder_imports_only_those_below_it(folder):
     package = ROOT / "octavo"
-    outer = [*package.glob("*.py"), *package.glob("paddle/*.py")]
+    outer = [
+        path for part in (".", "paddle", "torch", "transformers") for path in (package / part).glob("*.py")
+    ]
     paths = outer if folder == "octavo" else list((package / folder).rglob("*.py"))
     assert paths
     for path in paths:
@@ -80,32 +83,12 @@ def test_a_checkout_imports_without_being_installed():
     assert Path(where.strip()).samefile(ROOT / "attention/cuda/__init__.py")
 
 
-def public_names():
-    """(name, value) for every promised function, class, method and property."""
-    from octavo.transformer.cache import StackCache
-
-    public = {
-        f"{module}.{name}": getattr(found, name)
-        for module in PUBLIC
-        for found in [importlib.import_module(module)]
-        for name in found.__all__
-    }
-    for name, value in {**public, "new_cache()": StackCache}.items():
-        yield name, value
-        ours = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("octavo")]
-        for member in sorted(
-            {key for kind in ours for key in vars(kind) if key == "__call__" or key[0] != "_"}
-        ):
-            yield f"{name}.{member}", getattr(value, member)
-
-
 def signatures():
     for name, value in public_names():
         if not callable(value):
             yield name
-        elif name not in ("octavo.Model", "octavo.QuantizedWeight", "new_cache()"):  # made by functions
-            parameters = inspect.signature(value).parameters.values()
-            yield name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+        elif (called := signature(name, value)) is not None:
+            yield name + str(called)
 
 
 def test_every_public_name_has_a_docstring():
@@ -120,6 +103,10 @@ def test_every_public_name_has_a_docstring():
 
 def test_the_public_signatures_are_pinned():
     assert list(signatures()) == (ROOT / "tests/data/api.txt").read_text().splitlines()
+
+
+def test_the_api_reference_is_current():
+    assert (ROOT / "docs/api.md").read_text() == reference.page(), "run `make api`"
 
 
 @pytest.mark.model

@@ -208,10 +208,10 @@ CODES = np.ones((4, 64), np.int8)
         (
             lambda: ov.quantize(ONES, group_size=48),
             ValueError,
-            "group_size must be one of None, 32, 64, 128; got 48",
+            "group_size must be one of None, 16, 32, 64, 128; got 48",
         ),
         (lambda: ov.quantize(ONES, group_size=512), ValueError, "group_size"),
-        (lambda: ov.quantize(ONES, bits=3), ValueError, "bits must be one of 8, 4"),
+        (lambda: ov.quantize(ONES, bits=3), ValueError, "bits must be one of 8, 6, 5, 4"),
         (lambda: ov.quantize(ONES, scale_dtype="int8"), ValueError, "scale_dtype"),
         (lambda: ov.quantize(ONES[0]), ValueError, r"w must have shape \(n, k\)"),
         (lambda: ov.quantize(CODES), TypeError, "w must be float32"),

@@ -42,17 +42,17 @@ def pages(count, seed):
 
 def assert_whole(cache, idle=True):
     """Each page is either blank, spare or held, and is counted as the table says."""
-    pool, lengths = cache.pool, cache.cache.lengths
-    held = Counter(
-        page
-        for row, length in enumerate(lengths)
-        for page in pool.table[row, : pool.pages_for(length)].tolist()
-    )
-    assert sorted([*pool._free, *pool.kept.spare, *held]) == list(range(pool.n_pages))
-    assert pool._users == [held[page] for page in range(pool.n_pages)]
-    assert set(pool.kept.spare) == set(pool.kept.by_key.values()) - set(held)
-    assert len(pool.kept.spare) <= pool.kept.most_spare
-    assert not (idle and (held or any(pool._promised)))
+    for pool in cache.access.pools:
+        held = Counter(
+            page
+            for row, length in enumerate(cache.cache.lengths)
+            for page in pool.table[row, pool.firsts[row] // pool.page_size : pool.pages_for(length)].tolist()
+        )
+        assert sorted([*pool._free, *pool.kept.spare, *held]) == list(range(pool.n_pages))
+        assert pool._users == [held[page] for page in range(pool.n_pages)]
+        assert set(pool.kept.spare) == set(pool.kept.by_key.values()) - set(held)
+        assert len(pool.kept.spare) <= pool.kept.most_spare
+        assert not (idle and (held or any(pool._promised)))
 
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "int8"])
@@ -156,7 +156,7 @@ def test_any_mix_gives_each_request_its_own_answer_and_loses_no_page(tmp_path, m
     folder = altered(tiny(), tmp_path)
     edit_json(folder / "generation_config.json", eos_token_id=list(range(0, 256, 16)))
     kv_dtype = ["float16", "int8"][seed % 2]
-    plain = ov.load_model(folder, kv_dtype=kv_dtype, reuse_bytes=0)
+    plain = ov.load_model(folder, kv_dtype=kv_dtype, bits=8, reuse_bytes=0)
     main, draft = (engine_of(ov.load_model(folder, kv_dtype=kv_dtype, bits=bits)) for bits in (8, 4))
     size = int(rng.choice([1, 3, 16]))
     limits = Limits(4, 96, size, 160 // size, int(rng.integers(5, 40)), grows=seed % 3 == 0)

@@ -4,8 +4,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import octavo as ov
+from octavo.checkpoints.detokenizer import Detokenizer
 from octavo.checkpoints.messages import Conversation
 from octavo.checkpoints.template import ChatTemplate
+from octavo.checkpoints.text import Vocabulary
 from tests.models import EOS, altered, edit_json, scripted, tiny
 
 
@@ -23,14 +25,38 @@ def test_a_character_is_streamed_once_all_its_bytes_have_come(tmp_path):
     assert model.generate(">", 4) == "é\ufffd"
 
 
-def test_sentencepiece_spaces_and_byte_runs_survive_streaming(tmp_path):
+def sentencepiece():
     vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"</s>": EOS, "▁one": 257, "▁two": 258}
     tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["</s>"])
+    return tokenizer
+
+
+def test_sentencepiece_spaces_and_byte_runs_survive_streaming(tmp_path):
     folder = scripted(tmp_path, ["中".encode()[-1], *"文é".encode(), 257, 258, EOS])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    sentencepiece().save(str(folder / "tokenizer.json"))
     assert list(ov.load_model(folder).stream("🙂中")) == ["文", "é", " one", " two"]
+
+
+@pytest.mark.parametrize(
+    ("context", "answer", "want"),
+    [
+        ([257, *[EOS] * 20, 300], [258], " two"),
+        ([EOS], [EOS, 258, *[EOS] * 20, 257], "two one"),
+        ([257], "雪é".encode()[:-1], "雪\ufffd"),
+        ([257], "雪🙂".encode()[:-1], "雪\ufffd"),
+        ([257], [*"雪".encode(), 0xC3, 258], "雪\ufffd two"),
+        ([257], [*b"a\x80", *"雪".encode(), *b"\n"], "a\ufffd雪\n"),
+        ("雪雪雪é".encode(), [0xC3], "\ufffd"),
+        ([257, 0xC3], [0xA9, 258], "é two"),
+    ],
+)
+def test_text_is_whole_at_its_seams(context, answer, want):
+    vocabulary = Vocabulary(tiny(), {"tokenizer.json": sentencepiece().to_str().encode()})
+    detokenizer = Detokenizer(vocabulary, context)
+    assert "".join(map(detokenizer.add, answer)) + detokenizer.flush() == want
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,13 @@
 
 from numba import float32
 
-from octavo.attention.args import BLOCK, META_WORDS, Pool, Rope, Store
+from octavo.attention.args import BLOCK, META_WORDS, Pool, Rope, Store, channel_mask
 from octavo.core.cpu.convert import read_floats
 from octavo.core.cpu.jit import function, inline
 from octavo.core.cpu.pointers import Pointer, address_of
 from octavo.core.records import Heads
+
+outlier_channel_mask = inline(channel_mask)
 
 
 @inline

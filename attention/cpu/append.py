@@ -16,7 +16,7 @@ from octavo.attention.args import (
     V_SCALE,
     AppendArgs,
 )
-from octavo.attention.cpu.access import head_at, locate, meta_at, read_rotated, slot_at
+from octavo.attention.cpu.access import head_at, locate, meta_at, outlier_channel_mask, read_rotated, slot_at
 from octavo.core.cpu.convert import largest_magnitude, read_floats, write_floats
 from octavo.core.cpu.jit import Const, Kernel, function, inline
 from octavo.core.cpu.pointers import Pointer, address_of, cast
@@ -53,7 +53,7 @@ def _take_outlier(values: Pointer, count: int) -> int:
     for i in range(1, count):
         if bits[i] & MAGNITUDE > bits[best] & MAGNITUDE:
             best = i
-    word = bits[best] & ~0xFF | best
+    word = bits[best] & ~outlier_channel_mask(count) | best
     bits[best] = 0
     return word
 
@@ -92,10 +92,10 @@ def append_tokens(a: AppendArgs, first: int, last: int, scratch: Pointer, int8: 
             write_floats(slot_at(s.k, page, head, slot), s.k.dtype, s.k.dim_stride, s.head_dim, values)
             if address_of(a.v.data):
                 at = head_at(a.v, index, sequence[START] + token, head)
-                read_floats(at, a.v.dtype, a.v.dim_stride, s.head_dim, values)
+                read_floats(at, a.v.dtype, a.v.dim_stride, s.value_dim, values)
                 if int8:
-                    meta[V_SCALE * s.page_size] = _round_to_codes(values, s.head_dim)
-                write_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.head_dim, values)
+                    meta[V_SCALE * s.page_size] = _round_to_codes(values, s.value_dim)
+                write_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.value_dim, values)
 
 
 def append_before(appending: list[Step], attending: list[Step]) -> list[Step]:

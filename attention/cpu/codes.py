@@ -10,7 +10,7 @@ from typing import NamedTuple
 from numba import float32, int8, int16, int32, int64, uint8
 
 from octavo.attention.args import BLOCK, K_SCALE, MAX_HEAD_DIM, META_WORDS, OUTLIERS, V_SCALE, Store
-from octavo.attention.cpu.access import locate, meta_at, slot_at
+from octavo.attention.cpu.access import locate, meta_at, outlier_channel_mask, slot_at
 from octavo.attention.cpu.operands import (
     BLOCKS,
     TILE,
@@ -19,7 +19,7 @@ from octavo.attention.cpu.operands import (
     stage_meta,
     transpose_keys,
 )
-from octavo.core.arithmetic import ceil_div
+from octavo.core.arithmetic import ceil_div, round_up
 from octavo.core.cpu.jit import Const, function, inline
 from octavo.core.cpu.pairs import WORDS, pair_up
 from octavo.core.cpu.pointers import Pointer, address_of, cast
@@ -36,6 +36,7 @@ class Codes(NamedTuple):
 
     in_place: bool
     dim: int
+    value_dim: int
     value_step: int  # bytes between values in the cache
     word_step: int  # floats between the words of a token in the cache
     key_pairs: int  # of channels, padded, in `keys`
@@ -43,13 +44,17 @@ class Codes(NamedTuple):
     words: Pointer  # addresses of the blocks' scales and outliers
     meta: Pointer  # (META_WORDS + 1, key)
     keys: Pointer  # (block, pair of channels, 16 keys)
-    values: Pointer  # (dim / 16, pair of keys, 16 channels)
+    values: Pointer  # (value_dim / 16, pair of keys, 16 channels)
     spare: Pointer  # BLOCK * MAX_HEAD_DIM floats
 
 
 _LISTS = 12 * BLOCKS  # in floats: three lists of 2 * BLOCKS addresses
 _META = (META_WORDS + 1) * TILE
-CODES_FLOATS = _LISTS + _META + BLOCK * MAX_HEAD_DIM + TILE * MAX_HEAD_DIM
+
+
+def codes_floats(key_width: int, value_width: int) -> int:
+    """The scratch that `carve_codes` takes, for keys and values of these padded widths."""
+    return _LISTS + _META + BLOCK * MAX_HEAD_DIM + TILE * (round_up(key_width, WORDS) + value_width) // 2
 
 
 @inline
@@ -60,6 +65,7 @@ def carve_codes(s: Store, few_rows: bool, memory: Pointer) -> Codes:
     return Codes(
         in_place=few_rows and keys_are_blocked(s) and s.head_dim % 4 == 0,
         dim=s.head_dim,
+        value_dim=s.value_dim,
         value_step=s.v.token_stride,
         word_step=s.page_size,
         key_pairs=key_pairs,
@@ -125,7 +131,7 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: C
                 store(target + d // 2 * BLOCK, pairs)
             continue
         for i in range(BLOCK):
-            prefetch_token(s, s.k, row, head, base + min(start + i + BLOCK, hi - 1))
+            prefetch_token(s, s.k, c.dim, row, head, base + min(start + i + BLOCK, hi - 1))
             page, slot = locate(s, row, base + min(max(start + i, lo), hi - 1))
             at = slot_at(s.k, page, head, slot)
             for d in range(0, c.dim, PANEL):
@@ -141,7 +147,7 @@ def _stage_values(s: Store, row: int, head: int, base: int, lo: int, hi: int, c:
         first = slot_at(s.v, page, head, slot)
         page, slot = locate(s, row, base + min(key + 1, hi - 1))
         second = slot_at(s.v, page, head, slot)
-        for d in range(0, c.dim, PANEL):
+        for d in range(0, c.value_dim, PANEL):
             pairs = pair_up(load_codes(first + d, PANEL), load_codes(second + d, PANEL))
             store(c.values + (d * TILE + key * PANEL) // 2, pairs)
 
@@ -166,13 +172,14 @@ def reach_meta(s: Store, row: int, head: int, base: int, lo: int, hi: int, c: Co
     if not c.in_place:
         stage_meta(s, row, head, base, start, stop, c.meta)
     step = c.word_step if c.in_place else TILE
+    mask = outlier_channel_mask(c.dim)
     for key in range(start & -BLOCK, stop, BLOCK):
         target = c.meta + key
         source = cast(c.words[key // BLOCK], float32) if c.in_place else target
         first = view(load(source + OUTLIERS * step, BLOCK), int32)
         second = view(load(source + (OUTLIERS + 1) * step, BLOCK), int32)
         store(target + K_SCALE * TILE, load(source + K_SCALE * step, BLOCK) * QUERY_UNIT)
-        store(target + OUTLIERS * TILE, view(first & ~0xFF, float32) * QUERY_UNIT)
-        store(target + (OUTLIERS + 1) * TILE, view(second & ~0xFF, float32) * QUERY_UNIT)
+        store(target + OUTLIERS * TILE, view(first & ~mask, float32) * QUERY_UNIT)
+        store(target + (OUTLIERS + 1) * TILE, view(second & ~mask, float32) * QUERY_UNIT)
         store(target + V_SCALE * TILE, load(source + V_SCALE * step, BLOCK))
-        store(target + CHANNELS * TILE, view(first & 0xFF | (second & 0xFF) << 16, float32))
+        store(target + CHANNELS * TILE, view(first & mask | (second & mask) << 16, float32))

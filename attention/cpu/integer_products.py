@@ -1,6 +1,6 @@
 """int16 queries times a cache's key codes, and int16 weights times its value codes, summed in int32.
 
-The sums are exact: at most 256 terms of 32767 x 127 take 30 bits. So their order is free, and a key that a
+The sums are exact, since no term exceeds `largest_code` times 127. So their order is free, and a key that a
 row does not see can be multiplied by a weight of 0, whatever its codes are.
 """
 
@@ -29,6 +29,12 @@ class Words(NamedTuple):
 
     at: Pointer
     stride: int
+
+
+@inline
+def largest_code(terms: int) -> int:
+    """For the left operand of a sum of so many terms: all of int16, unless more than 516 could overflow."""
+    return min(2**15 - 1, (2**31 - 1) // (127 * terms))
 
 
 @inline
@@ -90,7 +96,7 @@ def _weigh_block(
 @inline
 def _weigh_in_place(weights: Words, lo: int, hi: int, out: Words, c: Codes, rows: Const) -> None:
     blocks = c.blocks + 2 * BLOCKS
-    wide = c.dim & -VALUE_COLS
+    wide = c.value_dim & -VALUE_COLS
     for block in range(lo // BLOCK, ceil_div(hi, BLOCK)):
         at = cast(blocks[block], uint8)
         coming = cast(blocks[block + AHEAD], uint8)
@@ -98,7 +104,7 @@ def _weigh_in_place(weights: Words, lo: int, hi: int, out: Words, c: Codes, rows
         for col in range(0, wide, VALUE_COLS):
             sums = Words(out.at + col, out.stride)
             _weigh_block(left, at + col, c.value_step, coming + col * BLOCK, sums, rows, VALUE_COLS)
-        for col in range(wide, c.dim, PANEL):
+        for col in range(wide, c.value_dim, PANEL):
             sums = Words(out.at + col, out.stride)
             _weigh_block(left, at + col, c.value_step, coming + col * BLOCK, sums, rows, PANEL)
 
@@ -131,7 +137,7 @@ def weigh_codes(weights: Words, rows: int, lo: int, hi: int, out: Words, c: Code
         first = lo // 2
         left = Words(weights.at + first, weights.stride)
         values = c.values + first * PANEL
-        _multiply_staged(left, values, PANEL * TILE // 2, ceil_div(hi, 2) - first, c.dim, out, rows)
+        _multiply_staged(left, values, PANEL * TILE // 2, ceil_div(hi, 2) - first, c.value_dim, out, rows)
     elif rows == 1:
         _weigh_in_place(weights, lo, hi, out, c, 1)
     elif rows == 2:

@@ -2,7 +2,8 @@
 
 A query is rounded to int16 by its own largest channel. A row's softmax terms, times the values' scales, are
 rounded to int16 by the largest of their tile. Tiles are cut at fixed positions and integer sums are exact, so
-the bits depend on nothing but the query and the keys that it sees. The softmax itself stays in float32.
+the bits depend on nothing but the query and the keys that it sees. The softmax itself stays in float32;
+prefetching during it gains under 3%.
 """
 
 import math
@@ -11,9 +12,9 @@ from numba import float32, int16, int32
 
 from octavo.attention.args import K_SCALE, KEYS, OUTLIERS, QUERIES, ROW, V_SCALE, AttendArgs
 from octavo.attention.cpu.codes import CHANNELS, QUERY_UNIT, Codes, carve_codes, reach_codes, reach_meta
-from octavo.attention.cpu.integer_products import STAGED_ROWS, Words, score_codes, weigh_codes
+from octavo.attention.cpu.integer_products import STAGED_ROWS, Words, largest_code, score_codes, weigh_codes
 from octavo.attention.cpu.operands import TILE
-from octavo.attention.cpu.products import FEW_ROWS, SCORES, TALL_ROWS
+from octavo.attention.cpu.products import FEW_ROWS, SCORES, TALL_ROWS, Rows
 from octavo.attention.cpu.softmax import Query, adjust, largest_logit
 from octavo.attention.cpu.state import LARGEST, SUM, VALUES, clear, fold
 from octavo.attention.cpu.tasks import (
@@ -50,32 +51,32 @@ from octavo.core.cpu.simd import (
 )
 from octavo.core.cpu.vmath import ROUNDER, exp, magnitude_bits
 
-LARGEST_CODE = 32767
-LEAST_PEAK = 2.0**-110  # LARGEST_CODE over anything less could overflow
+LEAST_PEAK = 2.0**-110  # the largest code over anything less could overflow
 WEIGHTS = TILE // 2 + PANEL  # pairs from one row of weights to the next
 STEP = SUM + 1  # until a part's values are scaled, this word of it holds what 1 in its weights stands for
 
 
 @inline
-def _round_to_int16(values: Pointer, lo: int, hi: int, peak: float, codes: Pointer) -> float:
-    """Round whole panels, whose largest magnitude is `peak`, and return what a code of 1 stands for.
+def _round_to_int16(values: Pointer, lo: int, hi: int, peak: float, most: int, codes: Pointer) -> float:
+    """Round whole panels, so that their largest magnitude, `peak`, becomes `most`. Return what 1 stands for.
 
     That is NaN if the peak is not finite. `codes` may be `values` itself.
     """
     if peak < LEAST_PEAK:
         peak = float32(LEAST_PEAK)
-    factor = float32(LARGEST_CODE) / peak
+    factor = float32(most) / peak
     for i in range(lo & -PANEL, hi, PANEL):
         store(codes + i, astype(view(fma(load(values + i, PANEL), factor, ROUNDER), int32), int16))
-    return peak / float32(LARGEST_CODE) if peak < math.inf else float32(math.nan)
+    return peak / float32(most) if peak < math.inf else float32(math.nan)
 
 
 @function
 def _round_queries(q: Pointer, stride: int, rows: int, dim: int) -> None:
     """Replace each row with its codes, and put their scale, over QUERY_UNIT, in the row's last float."""
+    most = largest_code(dim)
     for r in range(rows):
         row = q + r * stride
-        step = _round_to_int16(row, 0, dim, largest_magnitude(row, dim), cast(row, int16))
+        step = _round_to_int16(row, 0, dim, largest_magnitude(row, dim), most, cast(row, int16))
         row[stride - 1] = step / float32(QUERY_UNIT)
 
 
@@ -109,28 +110,26 @@ def _make_weights(scores: Pointer, lo: int, hi: int, c: Codes, weights: Pointer,
     peak = scalar(view(full(1, reduce_max(peaks), int32), float32))
     part[LARGEST] = largest
     part[SUM] = reduce_sum(sums)
-    part[STEP] = _round_to_int16(scores, lo, hi, peak, cast(weights, int16))
+    part[STEP] = _round_to_int16(scores, lo, hi, peak, largest_code(TILE), cast(weights, int16))
 
 
 @function
-def _soften(
-    a: AttendArgs, b: Block, base: int, q: Pointer, stride: int, scores: Pointer, parts: Pointer, c: Codes
-) -> None:
+def _soften(a: AttendArgs, b: Block, base: int, q: Rows, scores: Pointer, parts: Rows, c: Codes) -> None:
     """Turn the sums of a register tile of rows, `b`, into their weights, which follow `scores` in scratch."""
     o = a.scoring
     token, member = divmod(b.first, a.group)
     for r in range(b.rows):
         row = scores + r * SCORES
         weights = scores + (TALL_ROWS * SCORES + r * WEIGHTS)
-        part = parts + r * stride
+        part = parts.at + r * parts.stride
         lo, hi = visible(a, b, token)
         lo = max(lo - base, 0)
         hi = min(hi - base, TILE)
-        clear(part, stride - VALUES)
+        clear(part, parts.stride - VALUES)
         if hi - lo < TILE:
             fill(weights, TILE // 2, float32(0))
         if lo < hi:
-            _restore_keys(row, lo, hi, q + r * stride, q[(r + 1) * stride - 1], c)
+            _restore_keys(row, lo, hi, q.at + r * q.stride, q.at[(r + 1) * q.stride - 1], c)
             if o.softcap or address_of(o.slopes) or address_of(o.mask.data):
                 position = b.sequence[KEYS] - b.sequence[QUERIES] + token
                 adjust(
@@ -151,11 +150,12 @@ def _scale_values(part: Pointer, width: int) -> None:
 def attend_integers(a: PlanArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
     call = a.call
     stride = VALUES + a.width
+    q_stride = VALUES + a.key_width
     scores = cast(scratch, float32)
     weights = Words(cast(scores + TALL_ROWS * SCORES, int32), WEIGHTS)
     parts = scores + TALL_ROWS * (SCORES + WEIGHTS)
     q = parts + TALL_ROWS * stride
-    states = q + (a.block_rows + TALL_ROWS) * stride
+    states = q + (a.block_rows + TALL_ROWS) * q_stride
     loaded = -1
     for task in range(first, last):
         unit, split = unit_and_split(a, task)
@@ -165,8 +165,8 @@ def attend_integers(a: PlanArgs, first: int, last: int, scratch: Pointer, varian
         codes = carve_codes(call.store, b.rows <= IN_PLACE_ROWS, states + a.block_rows * stride)
         tallest = FEW_ROWS if codes.in_place else STAGED_ROWS
         if unit != loaded:
-            load_queries(call, b, q, stride)
-            _round_queries(q, stride, b.rows, codes.dim)
+            load_queries(call, b, q, q_stride)
+            _round_queries(q, q_stride, b.rows, codes.dim)
             loaded = unit
         row = b.sequence[ROW] + 0
         lo, hi = span(call, b)
@@ -181,13 +181,14 @@ def attend_integers(a: PlanArgs, first: int, last: int, scratch: Pointer, varian
                 seen_lo, seen_hi = span(call, rows)
                 seen_lo = max(seen_lo - base, 0)
                 seen_hi = min(seen_hi - base, TILE)
-                queries = q + r * stride
+                queries = q + r * q_stride
                 if seen_lo < seen_hi:
                     sums = Words(cast(scores, int32), SCORES)
-                    score_codes(Words(cast(queries, int32), stride), rows.rows, seen_lo, seen_hi, sums, codes)
+                    pairs = Words(cast(queries, int32), q_stride)
+                    score_codes(pairs, rows.rows, seen_lo, seen_hi, sums, codes)
                 if r == 0:  # only now, so that their prefetch has had time
                     reach_meta(call.store, row, b.head, base, lo, hi, codes)
-                _soften(call, rows, base, queries, stride, scores, parts, codes)
+                _soften(call, rows, base, Rows(queries, q_stride), scores, Rows(parts, stride), codes)
                 if seen_lo < seen_hi:
                     sums = Words(cast(parts + VALUES, int32), stride)
                     weigh_codes(weights, rows.rows, seen_lo, seen_hi, sums, codes)

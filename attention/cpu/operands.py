@@ -29,42 +29,67 @@ class Buffers(NamedTuple):
     keys_in_place: bool
     values_in_place: bool
     dim: int
+    value_dim: int
     key_step: int  # bytes between keys that are read in place; 0 if they are transposed already
     value_step: int
     ahead: int  # blocks
     keys: Pointer  # (block, dim, 16)
-    values: Pointer  # (dim / 16, key, 16)
+    values: Pointer  # (value_dim / 16, key, 16)
     meta: Pointer  # (META_WORDS, key)
     blocks: Pointer  # addresses of the tile's key blocks, and from 2 * BLOCKS on, of its value blocks
-    pieces: Pointer  # where each 32 elements of a block begin, in address order
+    key_pieces: Pointer  # where each 32 elements of a block begin, in address order
+    value_pieces: Pointer
     spare: Pointer  # BLOCK * MAX_HEAD_DIM floats
 
 
-_LISTS = 8 * BLOCKS + MAX_HEAD_DIM  # in floats
-BUFFER_FLOATS = _LISTS + BLOCK * MAX_HEAD_DIM + META_WORDS * TILE + 2 * TILE * MAX_HEAD_DIM
+_LISTS = 8 * BLOCKS + 2 * MAX_HEAD_DIM  # in floats
+
+
+def buffer_floats(key_width: int, value_width: int) -> int:
+    """The scratch that `carve_buffers` takes, for keys and values of these padded widths."""
+    return _LISTS + BLOCK * MAX_HEAD_DIM + TILE * (META_WORDS + key_width + value_width)
 
 
 @inline
-def carve_buffers(s: Store, few_rows: bool, memory: Pointer, width: int) -> Buffers:
-    meta, pieces = memory + (_LISTS + BLOCK * MAX_HEAD_DIM), cast(memory, int64) + 4 * BLOCKS
-    keys, blocked, size = meta + META_WORDS * TILE, keys_are_blocked(s), item_size(s.v.dtype)
-    columns, at, column = ceil_div(s.head_dim, PANEL) * PANEL, 0, 0
+def _list_pieces(pieces: Pointer, columns: int, size: int, step: int) -> None:
+    """For a block whose rows have `columns` elements of `size` bytes, and lie `step` bytes apart."""
+    at = 0
+    column = 0
     for piece in range(columns // 2):
-        pieces[piece], column = at + column * size, column + 2 * PANEL
+        pieces[piece] = at + column * size
+        column += 2 * PANEL
         while column >= columns:
-            at, column = at + s.v.token_stride, column - columns
+            at += step
+            column -= columns
+
+
+@inline
+def carve_buffers(s: Store, few_rows: bool, memory: Pointer, key_width: int) -> Buffers:
+    meta = memory + (_LISTS + BLOCK * MAX_HEAD_DIM)
+    keys = meta + META_WORDS * TILE
+    blocked = keys_are_blocked(s)
+    size = item_size(s.v.dtype)
+    columns = ceil_div(s.head_dim, PANEL) * PANEL
+    value_pieces = cast(memory, int64) + 4 * BLOCKS
+    _list_pieces(value_pieces, ceil_div(s.value_dim, PANEL) * PANEL, size, s.v.token_stride)
+    key_pieces = value_pieces
+    if s.value_dim < s.head_dim:
+        key_pieces = value_pieces + MAX_HEAD_DIM // 2
+        _list_pieces(key_pieces, columns, size, columns * size if blocked else s.k.token_stride)
     return Buffers(
-        keys_in_place=few_rows and (blocked or (_are_rows(s, s.k) and s.k.dtype != I8)),
-        values_in_place=few_rows and _are_rows(s, s.v),
+        keys_in_place=few_rows and (blocked or (_are_rows(s, s.k, s.head_dim) and s.k.dtype != I8)),
+        values_in_place=few_rows and _are_rows(s, s.v, s.value_dim),
         dim=s.head_dim,
+        value_dim=s.value_dim,
         key_step=0 if blocked else s.k.token_stride,
         value_step=s.v.token_stride,
         ahead=min(ceil_div(AHEAD_BYTES, BLOCK * columns * size), BLOCKS // 2),
         keys=keys,
-        values=keys + TILE * width,
+        values=keys + TILE * key_width,
         meta=meta,
         blocks=cast(memory, int64),
-        pieces=pieces,
+        key_pieces=key_pieces,
+        value_pieces=value_pieces,
         spare=memory + _LISTS,
     )
 
@@ -81,9 +106,9 @@ def keys_are_blocked(s: Store) -> bool:
 
 
 @inline
-def _are_rows(s: Store, pool: Pool) -> bool:
+def _are_rows(s: Store, pool: Pool, dim: int) -> bool:
     whole_blocks = address_of(s.pages) == 0 or s.page_size % BLOCK == 0
-    whole_panels = s.padded != 0 or s.head_dim % PANEL == 0
+    whole_panels = s.padded != 0 or dim % PANEL == 0
     return (
         whole_blocks and whole_panels and pool.dim_stride == item_size(pool.dtype) and pool.token_stride != 0
     )
@@ -126,9 +151,9 @@ def transpose_keys(at: Pointer, step: int, count: int, dim: int, block: Pointer,
 
 
 @inline
-def prefetch_token(s: Store, pool: Pool, row: int, head: int, token: int) -> None:
+def prefetch_token(s: Store, pool: Pool, dim: int, row: int, head: int, token: int) -> None:
     page, slot = locate(s, row, token)
-    for line in range(0, s.head_dim * item_size(pool.dtype), 64):
+    for line in range(0, dim * item_size(pool.dtype), 64):
         prefetch(slot_at(pool, page, head, slot) + line)
 
 
@@ -143,7 +168,7 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
             read_floats(slot_at(s.k, page, head, slot), s.k.dtype, s.k.token_stride, dim * BLOCK, target)
             continue
         for i in range(BLOCK):
-            prefetch_token(s, s.k, row, head, base + min(start + i + AHEAD, hi - 1))
+            prefetch_token(s, s.k, dim, row, head, base + min(start + i + AHEAD, hi - 1))
             if lo <= start + i < hi:
                 page, slot = locate(s, row, base + start + i)
                 read_floats(
@@ -157,10 +182,10 @@ def _stage_keys(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: B
 @function
 def _stage_values(s: Store, row: int, head: int, base: int, lo: int, hi: int, b: Buffers) -> None:
     for key in range(lo, hi):
-        prefetch_token(s, s.v, row, head, base + min(key + AHEAD, hi - 1))
+        prefetch_token(s, s.v, s.value_dim, row, head, base + min(key + AHEAD, hi - 1))
         page, slot = locate(s, row, base + key)
-        read_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.head_dim, b.spare)
-        for d in range(0, s.head_dim, PANEL):
+        read_floats(slot_at(s.v, page, head, slot), s.v.dtype, s.v.dim_stride, s.value_dim, b.spare)
+        for d in range(0, s.value_dim, PANEL):
             store(b.values + (d * TILE + key * PANEL), load(b.spare + d, PANEL))
 
 

@@ -2,6 +2,9 @@
 
 A score is a single FMA chain along head_dim, and an output a single chain along the keys of a tile, however
 the operand is reached and however many rows share it.
+
+A few rows prefetch the cache into the second level. On Zen 4, prefetching it into the first is a fifth
+slower, and so is scoring 32 keys at once.
 """
 
 from typing import NamedTuple
@@ -70,15 +73,15 @@ def _tile(left: Rows, right: Right, out: Rows, fresh: bool, rows: Const, cols: C
 
 
 @inline
-def _coming(block: Pointer, b: Buffers, dtype: Const) -> Pointer:
+def _coming(block: Pointer, ahead: int, dim: int, step: int, dtype: Const) -> Pointer:
     """The block to prefetch while this one of the list is read. Rows that lie apart may end in a line that
     no piece begins in, so those are fetched here.
     """
-    at = cast(block[b.ahead], uint8)
-    size = b.dim * item_size(dtype)
-    if b.value_step > size + 64:
+    at = cast(block[ahead], uint8)
+    size = dim * item_size(dtype)
+    if step > size + 64:
         for key in range(BLOCK):
-            prefetch_to_l2(at + (key * b.value_step + size - 1))
+            prefetch_to_l2(at + (key * step + size - 1))
     return at
 
 
@@ -105,18 +108,18 @@ def score(q: Rows, rows: int, lo: int, hi: int, scores: Pointer, b: Buffers, dty
     if b.keys_in_place:
         for block in range(lo // BLOCK, ceil_div(hi, BLOCK)):
             at = cast(b.blocks[block], uint8)
-            coming = _coming(b.blocks + block, b, dtype)
+            coming = _coming(b.blocks + block, b.ahead, b.dim, b.key_step, dtype)
             if dtype != I8:  # noqa: SIM102
                 if b.key_step:
                     transpose_keys(at, b.key_step, hi - block * BLOCK, b.dim, b.spare, dtype)
                     at = cast(b.spare, uint8)
-            keys = Right(at, BLOCK * item_size(dtype), 0, b.dim, BLOCK, coming, b.pieces, 1)
+            keys = Right(at, BLOCK * item_size(dtype), 0, b.dim, BLOCK, coming, b.key_pieces, 1)
             _multiply(q, keys, Rows(scores + block * BLOCK, SCORES), True, rows, dtype)
     else:
         start = lo & -TILE_COLS
         padded = ceil_div(b.dim, PANEL) * PANEL
         at = cast(b.keys + start * padded, uint8)
-        keys = Right(at, 4 * BLOCK, 4 * BLOCK * padded, b.dim, hi - start, at, b.pieces, 0)
+        keys = Right(at, 4 * BLOCK, 4 * BLOCK * padded, b.dim, hi - start, at, b.key_pieces, 0)
         _multiply(q, keys, Rows(scores + start, SCORES), True, rows, F32)
 
 
@@ -129,11 +132,12 @@ def weigh(terms: Pointer, rows: int, lo: int, hi: int, out: Rows, b: Buffers, dt
             block, offset = divmod(lo, BLOCK)
             at = cast(blocks[block], uint8) + offset * b.value_step
             depth = min(BLOCK - offset, hi - lo)
-            coming = _coming(blocks + block, b, dtype)
-            values = Right(at, b.value_step, PANEL * item_size(dtype), depth, b.dim, coming, b.pieces, 1)
+            coming = _coming(blocks + block, b.ahead, b.value_dim, b.value_step, dtype)
+            panel = PANEL * item_size(dtype)
+            values = Right(at, b.value_step, panel, depth, b.value_dim, coming, b.value_pieces, 1)
             _multiply(Rows(terms + lo, SCORES), values, out, False, rows, dtype)
             lo += values.depth
     elif lo < hi:
         at = cast(b.values + lo * PANEL, uint8)
-        values = Right(at, 4 * PANEL, 4 * PANEL * TILE, hi - lo, b.dim, at, b.pieces, 0)
+        values = Right(at, 4 * PANEL, 4 * PANEL * TILE, hi - lo, b.value_dim, at, b.value_pieces, 0)
         _multiply(Rows(terms + lo, SCORES), values, out, False, rows, F32)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from numba import float32, int32, uint8
 
 from octavo.attention.args import K_SCALE, OUTLIERS, V_SCALE, Scoring
-from octavo.attention.cpu.access import head_at
-from octavo.attention.cpu.operands import TILE
+from octavo.attention.cpu.access import head_at, outlier_channel_mask
+from octavo.attention.cpu.operands import TILE, Buffers
 from octavo.attention.cpu.state import LARGEST, SUM
 from octavo.core.cpu.convert import read_floats
 from octavo.core.cpu.jit import function, inline
@@ -40,14 +40,19 @@ class Query(NamedTuple):
 
 
 @inline
-def restore_keys(scores: Pointer, lo: int, hi: int, meta: Pointer, q: Pointer) -> None:
+def restore_keys(scores: Pointer, lo: int, hi: int, b: Buffers, q: Pointer) -> None:
     """Turn dot products with int8 codes into those with the keys: scale them and add the outliers."""
+    mask = outlier_channel_mask(b.dim)
     for i in range(lo & -PANEL, hi, PANEL):
-        s = load(scores + i, PANEL) * load(meta + (K_SCALE * TILE + i), PANEL)
+        s = load(scores + i, PANEL) * load(b.meta + (K_SCALE * TILE + i), PANEL)
         for word in range(OUTLIERS, V_SCALE):
-            words = cast(meta, int32) + (word * TILE + i)
-            channels = gather(q, cast(words, uint8), 4, PANEL)  # by each word's low byte
-            s = fma(channels, view(load(words, PANEL) & ~0xFF, float32), s)
+            words = cast(b.meta, int32) + (word * TILE + i)
+            if mask == 0xFF:
+                channels = gather(q, cast(words, uint8), 4, PANEL)  # by each word's low byte
+            else:
+                store(cast(b.spare, int32), load(words, PANEL) & mask)
+                channels = gather(q, cast(b.spare, int32), 1, PANEL)
+            s = fma(channels, view(load(words, PANEL) & ~mask, float32), s)
         store(scores + i, s)
 
 

@@ -24,7 +24,8 @@ IN_PLACE_ROWS = 12  # the most that read a cache in place; more share a copy of 
 
 class PlanArgs(NamedTuple):
     call: AttendArgs
-    width: int  # head_dim, padded
+    key_width: int  # head_dim, padded
+    width: int  # value_dim, padded
     block_rows: int
     blocks: int  # of rows, for a sequence and key head
     splits: int  # tiles for a block if they are tasks; else 0
@@ -103,7 +104,7 @@ def write_row(a: AttendArgs, b: Block, r: int, state: Pointer) -> None:
     token, member = divmod(b.first + r, a.group)
     token, head = b.sequence[START] + token, b.head * a.group + member
     lse = finish(
-        state, a.store.head_dim, head_at(a.out, b.number, token, head), a.out.dtype, a.out.dim_stride
+        state, a.store.value_dim, head_at(a.out, b.number, token, head), a.out.dtype, a.out.dim_stride
     )
     if address_of(a.lse.data):
         cast(head_at(a.lse, b.number, token, head), float32)[0] = lse

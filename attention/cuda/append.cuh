@@ -11,15 +11,16 @@ DEVICE float storable_key(float value, int dtype) {
 // Zeroes the channel of largest magnitude, the first of a tie, and returns its word.
 template <int N>
 DEVICE float take_outlier(float (&values)[N], int lane) {
+  constexpr int BITS = Outlier<32 * N>::BITS, MASK = Outlier<32 * N>::MASK;
   i64 best = -1;  // the magnitude, then the channel reversed, then the sign
   UNROLL for (int i = 0; i < N; ++i) {
-    i64 rank = (i64)magnitude_bits(values[i]) << 9 | (255 - lane - 32 * i) << 1 | __float_as_uint(values[i]) >> 31;
+    i64 rank = (i64)magnitude_bits(values[i]) << (BITS + 1) | (MASK - lane - 32 * i) << 1 | __float_as_uint(values[i]) >> 31;
     best = greater(best, rank);
   }
   best = lanes_max(best);
-  unsigned channel = 255 - (best >> 1 & 255);
+  unsigned channel = MASK - (best >> 1 & MASK);
   UNROLL for (int i = 0; i < N; ++i) values[i] = lane + 32 * i == channel ? 0.f : values[i];
-  return __uint_as_float((unsigned)(best & 1) << 31 | ((unsigned)(best >> 9) & ~0xFFu) | channel);
+  return __uint_as_float((unsigned)(best & 1) << 31 | ((unsigned)(best >> (BITS + 1)) & ~MASK) | channel);
 }
 
 // Replaces values with int8 codes, and returns their scale: NaN if any is not finite.
@@ -36,14 +37,14 @@ DEVICE float round_to_codes(float (&values)[N]) {
 }
 
 template <int N>
-DEVICE void put(const Store& s, const Pool& pool, Place at, int head, int word, float (&values)[N], int lane) {
+DEVICE void put(const Store& s, const Pool& pool, int dim, Place at, int head, int word, float (&values)[N], int lane) {
   if (pool.dtype == I8) {
     float scale = round_to_codes(values);
     if (lane == 0) meta_word(s, at, head, word) = scale;
   }
   u8* target = slot_at(pool, at, head);
   UNROLL for (int i = 0; i < N; ++i)
-    if (int d = lane + 32 * i; d < s.head_dim) store_float(target + d * pool.dim_stride, pool.dtype, values[i]);
+    if (int d = lane + 32 * i; d < dim) store_float(target + d * pool.dim_stride, pool.dtype, values[i]);
 }
 
 // A lane has N channels. Indices are clamped, since a branch would make each load wait for the last.
@@ -51,6 +52,7 @@ template <int N>
 DEVICE void append_head(const AppendArgs& a, const Line& line, int index, int token, int head) {
   const Store& s = a.store;
   int lane = opaque(threadIdx.x % 32), head_dim = s.head_dim, rope_dim = a.rope.dim, half = a.rope.half, position = line.k_position + token;
+  int value_dim = s.value_dim;
   Place at = locate(s, line.row, line.keys - line.fresh + token);
   float cos[N], sin[N], keys[2 * N], values[N];  // the keys are followed by their partners
   int channels[2 * N];
@@ -64,7 +66,7 @@ DEVICE void append_head(const AppendArgs& a, const Line& line, int index, int to
   }
   const u8 *key = head_at(a.k, index, line.start + token, head), *value = head_at(a.v, index, line.start + token, head);
   load_floats(keys, a.k.dtype, [&](int i) { return key + channels[i] * a.k.dim_stride; });
-  if (a.v.data) load_floats(values, a.v.dtype, [&](int i) { return value + channels[i] * a.v.dim_stride; });
+  if (a.v.data) load_floats(values, a.v.dtype, [&](int i) { return value + lesser(channels[i], value_dim - 1) * a.v.dim_stride; });
 
   float rotated[N];
   UNROLL for (int i = 0, d = lane; i < N; ++i, d += 32) {
@@ -79,8 +81,8 @@ DEVICE void append_head(const AppendArgs& a, const Line& line, int index, int to
     float outlier = take_outlier(rotated, lane);
     if (lane == 0) meta_word(s, at, head, word) = outlier;
   }
-  put(s, s.k, at, head, K_SCALE, rotated, lane);
+  put(s, s.k, head_dim, at, head, K_SCALE, rotated, lane);
   if (!a.v.data) return;
-  UNROLL for (int i = 0; i < N; ++i) values[i] = lane + 32 * i < head_dim ? values[i] : 0.f;
-  put(s, s.v, at, head, V_SCALE, values, lane);
+  UNROLL for (int i = 0; i < N; ++i) values[i] = lane + 32 * i < value_dim ? values[i] : 0.f;
+  put(s, s.v, value_dim, at, head, V_SCALE, values, lane);
 }

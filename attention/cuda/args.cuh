@@ -2,8 +2,6 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int MAX_HEAD_DIM = 256, PER_LANE = MAX_HEAD_DIM / 32;
-
 enum Meta { K_SCALE, OUTLIERS, V_SCALE = 3, META_WORDS };
 
 struct Line {
@@ -20,7 +18,7 @@ struct Store {
   Pool k, v;
   float* meta;
   int* pages;
-  i64 pages_stride, page_size, n_kv_heads, head_dim, padded;
+  i64 pages_stride, page_size, n_kv_heads, head_dim, value_dim, padded;
 };
 
 struct Rope {
@@ -79,8 +77,15 @@ DEVICE float& meta_word(const Store& s, Place at, int head, int word) {
   return s.meta[((at.page * s.n_kv_heads + head) * META_WORDS + word) * s.page_size + at.slot];
 }
 
-DEVICE int outlier_channel(float word) { return __float_as_uint(word) & 0xFF; }
-DEVICE float outlier_value(float word) { return __uint_as_float(__float_as_uint(word) & ~0xFFu); }
+// The words of an int8 key's outliers, in a kernel for heads of up to WIDTH. No kernel serves both sides of 256.
+template <int WIDTH>
+struct Outlier {
+  static constexpr unsigned BITS = WIDTH <= 256 ? 8 : 10, MASK = (1 << BITS) - 1;  // that hold the channel
+  float word;
+
+  __device__ __forceinline__ int channel() const { return __float_as_uint(word) & MASK; }
+  __device__ __forceinline__ float value() const { return __uint_as_float(__float_as_uint(word) & ~MASK); }
+};
 
 DEVICE u8* head_at(const Heads& x, int sequence, int token, int head) {
   return x.data + sequence * x.batch_stride + token * x.token_stride + head * x.head_stride;

@@ -3,14 +3,15 @@
 // The grid is persistent, and work_list.cuh gives each block an equal stretch of the batch's keys. Each warp
 // takes KEYS keys of every tile through a ring of its own, so warps meet only at the end of a task, to merge their
 // softmax states in order. If a strip is shared, the last block to finish it merges the blocks' states, in order.
-constexpr int WARPS = THREADS / 32, TILE_KEYS = WARPS * KEYS, BANDS = 1;
+constexpr int WARPS = THREADS / 32, TILE_KEYS = WARPS * KEYS, BANDS = 1, SLICES = 1;
 
 #include "append.cuh"
 #include "products.cuh"
 #include "work_list.cuh"
 
 struct Stage {
-  KeyTile k, v;
+  KeyTile k;
+  ValueTile v;
 #if INT8
   TileMeta meta;
 #endif
@@ -18,7 +19,7 @@ struct Stage {
 
 // A row's weighted sums, and its largest logit and sum of terms.
 struct alignas(16) State {
-  float weighted[DIM];
+  float weighted[VALUE_DIM];
   float2 softmax;
 };
 
@@ -30,7 +31,7 @@ struct Shared {
   } warps[WARPS];
 };
 
-static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(State) == 4 * (DIM + 4));
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(State) == 4 * (VALUE_DIM + 4));
 
 DEVICE Block block_of(const AttendArgs& a, const Task& task) {
   Block b;
@@ -58,8 +59,8 @@ DEVICE void append_own_keys(AppendArgs a, const Task& task, const Block& b) {
 DEVICE void fetch(const Store& s, const Block& b, int base, Stage& stage) {
   int lane = opaque(threadIdx.x % 32);
   if (base < b.keys.hi) {
-    fetch_tile<32>(s, s.k, b, base, lane, [&](int key, int chunk) { return &stage.k[key][chunk]; });
-    fetch_tile<32>(s, s.v, b, base, lane, [&](int key, int chunk) { return &stage.v[key][chunk]; });
+    fetch_tile<32>(s, s.k, s.head_dim, b, base, lane, stage.k);
+    fetch_tile<32>(s, s.v, s.value_dim, b, base, lane, stage.v);
 #if INT8
     fetch_meta<32>(s, b, base, lane, stage.meta);
 #endif
@@ -73,7 +74,7 @@ DEVICE void attend(const AttendArgs& a, const Block& b, Shared& shared) {
   int start = b.keys.lo < b.keys.hi ? (b.keys.lo / KEYS + warp) * KEYS : b.keys.hi;
   auto& mine = shared.warps[warp];
   ROLLED for (int slot = 0; slot < STAGES; ++slot) fetch(a.store, b, start + slot * TILE_KEYS, mine.ring[slot]);
-  load_queries<THREADS, STRIP_ROWS>(a, b, 0, opaque(threadIdx.x), [&](int row, int d) { return (unsigned*)&shared.q[row][q_column(d)]; });
+  load_queries<THREADS>(a, b, opaque(threadIdx.x), shared.q);
   __syncthreads();
 
   const Keys whole = visible_to_all(a, b);
@@ -101,7 +102,7 @@ DEVICE void attend(const AttendArgs& a, const Block& b, Shared& shared) {
     if (8 * r + lane / 4 >= b.rows) continue;
     State& state = mine.states[8 * r + lane / 4];
     if (lane % 4 == 0) state.softmax = {softmax.largest, softmax.sum};
-    UNROLL for (int i = 0; i < DIM / 4; ++i)
+    UNROLL for (int i = 0; i < VALUE_DIM / 4; ++i)
       state.weighted[output_channel(i / 2, lane % 4 * 2 + i % 2)] = band->weighted[i / 2][2 * r + i % 2] * Band::VALUE_GAIN;
   }
 }
@@ -115,8 +116,8 @@ DEVICE void write_quad(const AttendArgs& a, const Block& b, int row, int d, Soft
 // A thread merges four channels of a row: first over the warps, and then, if it comes to that, over the blocks.
 DEVICE void merge(const DecodeArgs& p, const Task& task, const Block& b, const Shared& shared) {
   auto part = [&](int block, int row) { return (State*)p.parts + (2 * block + (block == task.first_block)) * STRIP_ROWS + row; };
-  ROLLED for (int i = 4 * threadIdx.x; i < b.rows * DIM; i += 4 * THREADS) {
-    int row = i / DIM, d = i % DIM;
+  ROLLED for (int i = 4 * threadIdx.x; i < b.rows * VALUE_DIM; i += 4 * THREADS) {
+    int row = i / VALUE_DIM, d = i % VALUE_DIM;
     Softmax softmax;
     Quad weighted = {};
     UNROLL for (int warp = 0; warp < WARPS; ++warp) {
@@ -133,8 +134,8 @@ DEVICE void merge(const DecodeArgs& p, const Task& task, const Block& b, const S
   if (task.blocks == 1 || !arrives_last(p.counters + task.first_block, task.blocks)) return;
 
   constexpr int AT_ONCE = 12;  // blocks whose states are in flight together
-  ROLLED for (int i = 4 * threadIdx.x; i < b.rows * DIM; i += 4 * THREADS) {
-    int row = i / DIM, d = i % DIM;
+  ROLLED for (int i = 4 * threadIdx.x; i < b.rows * VALUE_DIM; i += 4 * THREADS) {
+    int row = i / VALUE_DIM, d = i % VALUE_DIM;
     Softmax softmax;
     Quad weighted = {};
     ROLLED for (int first = 0; first < task.blocks; first += AT_ONCE) {

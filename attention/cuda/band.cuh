@@ -3,29 +3,33 @@
 //
 // Unless scores are ADJUSTED, by a soft cap, ALiBi, a mask or a scale that is not positive, they stay unscaled
 // until the end, and the scale goes into the exponent's factor.
+//
+// The weighted sums of a wide head would not fit in a warp's registers. SLICES warps then share a band, and each has
+// a slice of the channels, of the keys as of the values.
 #pragma once
 #include "fetch.cuh"
 
+constexpr int KEY_SLICE = DIM / SLICES, VALUE_SLICE = VALUE_DIM / SLICES;
+
+DEVICE int slice_of_warp() { return threadIdx.x / 32 % SLICES; }
+
 using Scores = float[KEYS / 8][4];
-using Weighted = float[DIM / 8][4];
+using Weighted = float[VALUE_SLICE / 8][4];
 
 // A lane's scores of one row: number i is that of key 8 (i / 2) + 2t + i % 2.
 using Row = float[KEYS / 4];
 
 DEVICE int key_of(int i, int lane) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
 
-// ldmatrix gives a lane four adjacent int8 channels of a key, so q is stored in the order that matches.
-DEVICE int q_column(int d) { return INT8 ? d / 16 * 16 + d % 4 / 2 * 8 + d % 16 / 4 * 2 + d % 2 : d; }
-
 // The channel in column n of weighted fragment f. For int8 values, even and odd channels form two fragments.
-DEVICE int output_channel(int f, int n) { return INT8 ? f / 2 * 16 + 2 * n + f % 2 : 8 * f + n; }
+DEVICE int output_channel(int f, int n) { return slice_of_warp() * VALUE_SLICE + (INT8 ? f / 2 * 16 + 2 * n + f % 2 : 8 * f + n); }
 
 DEVICE void restore_keys(Row& x, const u16* q, const TileMeta& meta, int lane) {
   UNROLL for (int i = 0; i < KEYS / 4; ++i) {
     x[i] *= meta[K_SCALE][key_of(i, lane)];
     UNROLL for (int word = OUTLIERS; word < V_SCALE; ++word) {
-      float outlier = meta[word][key_of(i, lane)];
-      x[i] = fmaf(widen(q[q_column(outlier_channel(outlier))], DTYPE), outlier_value(outlier), x[i]);
+      const Outlier<DIM> outlier = {meta[word][key_of(i, lane)]};
+      x[i] = fmaf(widen(q[q_column(outlier.channel())], DTYPE), outlier.value(), x[i]);
     }
   }
 }
@@ -49,7 +53,7 @@ struct Band {
   // Replaces the scores of the tile from key `base` with their terms. `at_edge` says that a row may not see it all.
   // An int8 cache needs the band's `queries`, as shared memory has them, and the tile's `meta`.
   __device__ __forceinline__ void exponentiate(Scores& scores, const AttendArgs& a, const Block& b, int first_row, int base, bool at_edge,
-                                               const u16 (*queries)[DIM + 8] = nullptr, const TileMeta* meta = nullptr) {
+                                               const QueryRow* queries = nullptr, const TileMeta* meta = nullptr) {
     int lane = threadIdx.x % 32;
     float to_bits = ADJUSTED ? LOG2_E : a.scoring.scale * LOG2_E;
     Row x[2];
@@ -70,7 +74,7 @@ struct Band {
   }
 
   __device__ __forceinline__ void shrink() {
-    UNROLL for (int i = 0; i < DIM / 2; ++i) weighted[i / 4][i % 4] *= decays[i / 2 % 2];
+    UNROLL for (int i = 0; i < VALUE_SLICE / 2; ++i) weighted[i / 4][i % 4] *= decays[i / 2 % 2];
   }
 
   // The state of row g + 8r after its last tile. Its weighted sums still lack VALUE_GAIN.
@@ -84,20 +88,20 @@ struct Band {
   // channels d and d + 1 of a row lie at `staged(row, d)`.
   template <typename Staged>
   __device__ __forceinline__ void write(const AttendArgs& a, const Block& b, int first_row, Staged staged) const {
-    int lane = threadIdx.x % 32, head_dim = a.store.head_dim;
+    int lane = threadIdx.x % 32, value_dim = a.store.value_dim;
     __syncwarp();
     UNROLL for (int r = 0; r < 2; ++r) {
       int row = first_row + 8 * r + lane / 4;
       Softmax state = final_state(a, r);
       if (row >= b.rows) continue;
-      Writer writer(a, b, row, state, lane % 4 == 0);
+      Writer writer(a, b, row, state, lane % 4 == 0 && slice_of_warp() == 0);
       writer.gain *= VALUE_GAIN;
       if (b.parts) {
         writer.dtype = F32;  // as it already is, but now the compiler knows
-        UNROLL for (int i = 0; i < DIM / 4; ++i) writer(output_channel(i / 2, lane % 4 * 2 + i % 2), weighted[i / 2][2 * r + i % 2]);
+        UNROLL for (int i = 0; i < VALUE_SLICE / 4; ++i) writer(output_channel(i / 2, lane % 4 * 2 + i % 2), weighted[i / 2][2 * r + i % 2]);
         continue;
       }
-      UNROLL for (int i = 0; i < DIM / 8; ++i) {
+      UNROLL for (int i = 0; i < VALUE_SLICE / 8; ++i) {
         int f = INT8 ? i / 2 * 2 : i, n = INT8 ? i % 2 : 0;  // the fragment and column of the first of two channels
         float low = weighted[f][2 * r + n], high = INT8 ? weighted[f + 1][2 * r + n] : weighted[f][2 * r + 1];
         *staged(row, output_channel(f, lane % 4 * 2 + n)) = pack_pair<BFLOAT>(low * writer.gain, high * writer.gain);
@@ -105,14 +109,14 @@ struct Band {
     }
     if (b.parts) return;
     __syncwarp();
-    bool in_quads = moves_in_quads(a.out, head_dim);
-    _Pragma("unroll 4") for (int i = 4 * lane; i < 16 * DIM; i += 4 * 32) {
-      int row = first_row + i / DIM, d = i % DIM;
-      if (row >= b.rows || d >= head_dim) continue;
+    bool in_quads = moves_in_quads(a.out, value_dim);
+    _Pragma("unroll 4") for (int i = 4 * lane; i < 16 * VALUE_SLICE; i += 4 * 32) {
+      int row = first_row + i / VALUE_SLICE, d = slice_of_warp() * VALUE_SLICE + i % VALUE_SLICE;
+      if (row >= b.rows || d >= value_dim) continue;
       Query q = query_in(a, b, row);
       u8* target = head_at(a.out, b.index, b.line.start + q.token, q.head) + d * a.out.dim_stride;
       if (in_quads) *(uint2*)target = *(const uint2*)staged(row, d);
-      else ROLLED for (int j = 0; j < 4 && d + j < head_dim; ++j) *(u16*)(target + j * a.out.dim_stride) = ((const u16*)staged(row, d))[j];
+      else ROLLED for (int j = 0; j < 4 && d + j < value_dim; ++j) *(u16*)(target + j * a.out.dim_stride) = ((const u16*)staged(row, d))[j];
     }
   }
 };

@@ -68,13 +68,13 @@ DEVICE float adjusted(const Scoring& o, const Block& b, Query q, int key, float 
 struct Writer {
   u8* at;
   i64 stride;
-  int dtype, head_dim;
+  int dtype, value_dim;
   float gain;
 
   __device__ __forceinline__ Writer(const AttendArgs& a, const Block& b, int row, Softmax state, bool leader)
-      : head_dim(a.store.head_dim) {
+      : value_dim(a.store.value_dim) {
     if (b.parts) {
-      float* part = b.parts + row * (2 + head_dim);
+      float* part = b.parts + row * (2 + value_dim);
       if (leader) part[0] = state.largest, part[1] = state.sum;
       at = (u8*)(part + 2), stride = 4, dtype = F32, gain = 1;
       return;
@@ -88,6 +88,6 @@ struct Writer {
   }
 
   __device__ __forceinline__ void operator()(int d, float weighted) const {
-    if (d < head_dim) store_float(at + d * stride, dtype, weighted * gain);
+    if (d < value_dim) store_float(at + d * stride, dtype, weighted * gain);
   }
 };

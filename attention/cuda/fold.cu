@@ -5,10 +5,10 @@ KERNEL __launch_bounds__(THREADS) fold(const PlanArgs p) {
   follow_previous_kernel();
   const AttendArgs& a = p.call;
   unsigned pair = blockIdx.x / (unsigned)p.rows, heads = a.store.n_kv_heads;
-  int row = blockIdx.x % (unsigned)p.rows, width = 2 + a.store.head_dim;
+  int row = blockIdx.x % (unsigned)p.rows, width = 2 + a.store.value_dim;
   Block b = {((const Line*)a.sequences)[pair / heads], (int)(pair / heads), (int)(pair % heads)};
   if (row >= rows_of(p, b.line)) return;
-  for (int d = threadIdx.x; d < a.store.head_dim; d += THREADS) {
+  for (int d = threadIdx.x; d < a.store.value_dim; d += THREADS) {
     Softmax state;
     float weighted = 0;
     _Pragma("unroll 8") for (int split = 0; split < p.splits; ++split) {

@@ -12,7 +12,7 @@ struct PlanArgs {
   i64 rows, blocks;  // the most rows of a sequence and key head, and the blocks that cover them
   i64 listed;        // whether the grid has blocks only for the rows that exist, not `blocks` for every sequence
   i64 splits, span;
-  float* parts;  // (sequence, key head, split, row, 2 + head_dim); null if keys are not split
+  float* parts;  // (sequence, key head, split, row, 2 + value_dim); null if keys are not split
 };
 
 DEVICE int rows_of(const PlanArgs& p, const Line& line) {
@@ -50,7 +50,7 @@ DEVICE Block find_block(const PlanArgs& p, int height) {
   b.parts = nullptr;
   if (p.parts) {
     i64 part = ((i64)b.index * heads + b.head) * splits + split, start = (b.keys.lo / p.span + split) * p.span;
-    b.parts = p.parts + (part * p.rows + b.first) * (2 + a.store.head_dim);
+    b.parts = p.parts + (part * p.rows + b.first) * (2 + a.store.value_dim);
     b.keys = {(int)greater((i64)b.keys.lo, lesser(start, (i64)b.keys.hi)), (int)lesser((i64)b.keys.hi, start + p.span)};
   }
   return b;

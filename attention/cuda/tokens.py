@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from octavo.attention.args import AppendArgs, DescribeArgs, RotateArgs
+from octavo.attention.args import MAX_HEAD_DIM, AppendArgs, DescribeArgs, RotateArgs
 from octavo.core.arithmetic import ceil_div
 from octavo.core.cuda.launch import Kernel, Launch
 
@@ -23,20 +23,20 @@ class DescribeLaunch(NamedTuple):
     parts: int  # blocks for each sequence
 
 
-_NARROW_APPEND, _WIDE_APPEND = (
-    Kernel("attention", "append", AppendLaunch, 128, 0, (("CHANNELS", of_a_lane),), starts_early=True)
-    for of_a_lane in (4, 8)
-)
+_APPENDS = {  # by the widest head that each serves
+    dim: Kernel("attention", "append", AppendLaunch, 128, 0, (("CHANNELS", dim // WARP),), starts_early=True)
+    for dim in (128, 256, MAX_HEAD_DIM)
+}
 _DESCRIBE = Kernel("attention", "describe", DescribeLaunch, 256, shared_bytes=16, starts_early=True)
 _ROTATE = Kernel("attention", "rotate_heads", RotateArgs, 128, starts_early=True)
-KERNELS = [_NARROW_APPEND, _WIDE_APPEND, _DESCRIBE, _ROTATE]
+KERNELS = [*_APPENDS.values(), _DESCRIBE, _ROTATE]
 
 
 def append(args: AppendArgs, batch: int) -> list[Launch]:
     """One long sequence among many short ones must not cost a warp for each token that the others lack."""
     pairs = batch * args.store.n_kv_heads
     turn = min(args.tokens, max(APPEND_WARPS // max(pairs, 1), 256))
-    kernel = _NARROW_APPEND if args.store.head_dim <= 4 * WARP else _WIDE_APPEND
+    kernel = next(kernel for dim, kernel in _APPENDS.items() if args.store.head_dim <= dim)
     return kernel.over(WARP * pairs * turn, AppendLaunch(args, batch, turn))
 
 

@@ -14,7 +14,7 @@ struct DecodeArgs {
   AttendArgs call;
   i64 batch;
   i64 most_rows;  // a sequence with more rows than this is left to another kernel
-  float* parts;   // (block, its first or last strip, row, DIM + 4): the states of strips that are shared
+  float* parts;   // (block, its first or last strip, row, VALUE_DIM + 4): the states of strips that are shared
   int* counters;  // of the blocks that have finished a shared strip, by the block in which it starts
   AppendArgs append;  // if it has `tokens`, each new key is appended by the block that will read it
 };

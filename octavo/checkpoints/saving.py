@@ -2,21 +2,22 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from octavo.checkpoints.checkpoint import MANIFEST, MANIFEST_VERSION, Checkpoint
+from octavo.checkpoints.checkpoint import Checkpoint
+from octavo.checkpoints.location import MANIFEST
 from octavo.checkpoints.recipe import Recipe
-from octavo.checkpoints.text import Vocabulary
 from octavo.core.cpu.device import CPU
 from octavo.core.device import Device
 from octavo.core.records import Array
-from octavo.quant.convert import embedding
+from octavo.quant.convert import dequantize, embedding, quantize
 from octavo.quant.files import checked_path, replacing, save
-from octavo.quant.stored import Weight, elements, moved
+from octavo.quant.stored import Joined, Weight, elements, moved
 from octavo.quant.weight import QuantizedWeight
 
 HostTensor: TypeAlias = QuantizedWeight | np.ndarray
@@ -31,12 +32,42 @@ class Report(NamedTuple):
     errors: dict[str, float]  # |W - dequantized| / |W| for each quantized tensor
 
 
-def on_host(home: Device, weight: Weight | Array) -> HostTensor:
-    """A QuantizedWeight on the CPU, or a new NumPy array."""
+def on_host(home: Device, name: str, weight: Weight | Array) -> dict[str, HostTensor]:
+    """A QuantizedWeight on the CPU, or a new NumPy array. A `Joined` gives "name.0", "name.1" and on."""
+    if isinstance(weight, Joined):
+        return {f"{name}.{index}": _copied(home, piece) for index, piece in enumerate(weight.pieces)}
+    return {name: _copied(home, weight)}
+
+
+def _copied(home: Device, weight: Weight | Array) -> HostTensor:
     if isinstance(weight, QuantizedWeight):
         return moved(weight, CPU)
     with home.current():
         return np.array(home.download(elements(weight) if isinstance(weight, Weight) else weight))
+
+
+def as_plain(tensor: HostTensor, recipe: Recipe) -> HostTensor:
+    """What `weights_to_host` gives. Callers rely on `codes() * scales()` unless they asked for a budget, so
+    the default's rotated weights are rounded once more, to the plain format of their size.
+    """
+    if isinstance(tensor, QuantizedWeight) and recipe.rotated and recipe.budget is None:
+        return quantize(dequantize(tensor), tensor.bits, tensor.group_size)
+    return tensor
+
+
+def new_folder(op: str, folder: str | os.PathLike[str]) -> Path:
+    """A place that `write_folder` can fill: there is nothing, or an empty folder. Its parents are made."""
+    folder = checked_path(op, folder)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{op}: {folder} already exists; choose a new folder, or remove it")
+    if folder.exists() and (folder.is_mount() or folder.samefile(".")):
+        raise FileExistsError(f"{op}: {folder} is in use and cannot be replaced; name a new folder inside it")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        tempfile.TemporaryFile(dir=folder.resolve().parent).close()
+    except OSError as error:
+        raise type(error)(f"{op}: cannot write {folder}: {error.strerror}") from error
+    return folder
 
 
 def write_folder(
@@ -47,12 +78,7 @@ def write_folder(
     tensors: Iterable[tuple[str, HostTensor]],
 ) -> None:
     """The folder appears whole or not at all, and replaces nothing but an empty one."""
-    folder = checked_path(op, folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{op}: {folder} already exists; choose a new folder, or remove it")
-    if folder.exists() and (folder.is_mount() or folder.samefile(".")):
-        raise FileExistsError(f"{op}: {folder} is in use and cannot be replaced; name a new folder inside it")
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder = new_folder(op, folder)
     with replacing(folder) as partial:
         try:
             _fill(partial, files, recipe, tensors)
@@ -81,7 +107,7 @@ def _fill(
             flush()
     if pending:
         flush()
-    manifest = {"version": MANIFEST_VERSION, **recipe._asdict(), "files": shards}
+    manifest = {**recipe.manifest(), "files": shards}
     for name, content in {**files, MANIFEST: json.dumps(manifest, indent=2).encode()}.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
@@ -93,25 +119,20 @@ def quantize_checkpoint(
     folder: str,
     recipe: Recipe,
     progress: Callable[[list[str]], Iterable[str]],
+    ready: Mapping[str, Weight | Array] | None = None,
 ) -> Report:
-    """Quantize and write each tensor in turn. `progress` wraps the list of their names."""
-    if checkpoint.saved is not None:
-        raise ValueError(f"{op}: {checkpoint.folder} was saved by Octavo; quantize the original checkpoint")
+    """Quantize and write each tensor in turn, unless they are `ready`. `progress` wraps their names."""
     errors = {}
 
     def tensors() -> Iterator[tuple[str, HostTensor]]:
         for name in progress(list(checkpoint.tensors)):
-            tensor = checkpoint.tensors[name]
-            rows, cols = (
-                [range(part.rows.size) for part in tensor.parts],
-                tensor.cols and range(tensor.cols.size),
-            )
-            weight = on_host(CPU, checkpoint.read(name, rows, cols, recipe, CPU))
-            if isinstance(weight, QuantizedWeight):
+            rows, cols = checkpoint.tensors[name].whole
+            weight = ready[name] if ready else checkpoint.read(name, rows, cols, recipe, CPU)
+            if isinstance(weight, QuantizedWeight) and not checkpoint.foreign:
                 errors[name] = _relative_error(checkpoint.floats(name, rows, cols), weight)
-            yield name, weight
+            yield from on_host(CPU, name, weight).items()
 
-    write_folder(op, folder, Vocabulary(checkpoint.folder).files, recipe, tensors())
+    write_folder(op, folder, checkpoint.vocabulary().files, recipe, tensors())
     return Report(
         checkpoint.nbytes,
         sum(f.stat().st_size for f in Path(folder).expanduser().glob("*.safetensors")),

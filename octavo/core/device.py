@@ -45,6 +45,10 @@ class Device(ABC):
     @abstractmethod
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Array: ...
 
+    def scratch(self, size: int) -> Array:
+        """Bytes that hold anything, and start where the device reads them fastest."""
+        return self.empty((size,), np.uint8)
+
     def lasting(self, shape: Shape, dtype: DTypeLike) -> Array:
         """Zeros for a weight or a cache, which will be streamed many times."""
         return self.zeros(shape, dtype)
@@ -163,10 +167,10 @@ class Workspace:
         buffer = self._buffers.get(name)
         if buffer is None or buffer.size < size:
             if self._largest is not None and size > self._largest:
-                return self.device.empty(shape, dtype)
+                return self.device.scratch(size).view(dtype).reshape(shape)
             # Plans keep the buffers that they were made with, so one that serves many grows by doubling.
             room = size if self._largest is None else 1 << (size - 1).bit_length()
-            buffer = self._buffers[name] = self.device.empty((max(room, 16),), np.uint8)
+            buffer = self._buffers[name] = self.device.scratch(max(room, 16))
         return buffer[:size].view(dtype).reshape(shape)
 
     def counters(self, count: int) -> Array:

@@ -79,6 +79,8 @@ class Call:
             raise TypeError(
                 f"{self.op}: {name} must be a NumPy, CuPy or DLPack array; got {type(value).__name__}"
             )
+        if is_tensor(value) and torch_library().is_tracing():
+            raise TypeError(f"{self.op}: PyTorch cannot record this call; use the layers of octavo.torch")
         first = not self._first
         device = self._device_of(name, value)
         self.on(name, device, value)
@@ -201,7 +203,9 @@ def host_integers(op: str, name: str, value: Any, least: int = 0, most: int = 2*
     if array.size:
         if array.dtype.kind not in "iu":
             raise TypeError(f"{op}: {name} must hold integers; got {array.dtype}")
-        for extreme in (int(array.min()), int(array.max())):
+        # After a product has emptied the caches, NumPy's two reductions take 15 us however few the values.
+        values = array.ravel().tolist() if array.size <= 64 else (int(array.min()), int(array.max()))
+        for extreme in (min(values), max(values)):
             if not least <= extreme <= most:
                 raise ValueError(f"{op}: {name} must be from {least} to {most}; got {extreme}")
     return array.astype(np.int64, order="C")

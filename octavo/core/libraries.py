@@ -76,6 +76,8 @@ class Torch:
         return tuple(stride * array.itemsize for stride in array.stride())
 
     def site(self, array: Tensor) -> tuple[Device, int | None]:
+        if self.is_tracing():  # which the checks refuse
+            return CPU, None
         if not array.is_cuda:
             return CPU, 0
         index = array.get_device()
@@ -83,6 +85,14 @@ class Torch:
         if gpu is None:  # the first call goes through the checks, which name what may be missing
             return CPU, None
         return gpu, gpu.eager_key(self.current_stream(index))
+
+    def is_tracing(self) -> bool:
+        """Whether `torch.jit.trace` or `make_fx` is recording. It would take a result for a constant."""
+        state = self.module._C
+        return state._is_tracing() or (
+            state._len_torch_dispatch_stack() > 0
+            and state._get_dispatch_mode(state._TorchDispatchModeKey.PROXY) is not None
+        )
 
     def meet(self, op: str, index: int) -> Any:
         """The GPU with this index, on which calls can be replayed from now on."""

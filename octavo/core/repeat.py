@@ -44,6 +44,26 @@ class Plan(NamedTuple):
     notes: Any
 
 
+class Pinned:
+    """A plan with every address filled in but those of its first argument and of its one result."""
+
+    __slots__ = ("_addresses", "_launch", "_patches", "_plan")
+
+    def __init__(self, plan: Plan, addresses: list[int]) -> None:
+        self._plan = plan  # which keeps its scratch
+        self._launch = plan.launch
+        self._patches = plan.patches
+        self._addresses = [*addresses, 0]
+
+    def run(self, first: int, result: int) -> None:
+        addresses = self._addresses
+        addresses[0] = first
+        addresses[-1] = result
+        for words, place, array in self._patches:  # all of them, since other calls share the plan
+            words[place] = addresses[array]
+        self._launch()
+
+
 class Repeat:
     """One call, as its operation's name and every argument. `plan` is None unless it can be replayed."""
 
@@ -123,6 +143,16 @@ class Repeat:
             words[place] = addresses[array]
         plan.launch()
         return results
+
+    def pinned(self) -> Pinned | None:
+        """This call, for a caller that recognises it in some quicker way; None if it is not that simple.
+
+        The caller must stay on this thread and stream, and keep the other arguments where they are.
+        """
+        plan = self.plan
+        if plan is None or plan.together or plan.apart or len(plan.results) != 1:
+            return None
+        return Pinned(plan, self._addresses)
 
     def remember(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from octavo.checkpoints.text import Detokenizer
+from octavo.checkpoints.detokenizer import Detokenizer
 
 Answer: TypeAlias = str | list[int]  # ids for a prompt of ids, and otherwise text
 

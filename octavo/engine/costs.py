@@ -5,7 +5,7 @@ step of one short row. The CPU's were measured with int8 weights and AVX-512. A 
 """
 
 from collections import Counter
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -16,7 +16,8 @@ from octavo.core.dtypes import BITS
 from octavo.engine.lookup import Guess
 from octavo.engine.network import Network
 from octavo.engine.shapes import size_class
-from octavo.models.tensors import model_tensors
+from octavo.models.architecture import Architecture
+from octavo.models.tensors import model_tensors, share_read
 from octavo.quant.stored import contents
 
 # What guesses must gain. On a GPU, the host has to see a pass's tokens before it can queue the next.
@@ -39,13 +40,24 @@ def product_cost(kind: str, tokens: int, decoding: bool) -> float:
     return FEW_TOKENS[tokens - 1] if tokens <= len(FEW_TOKENS) else CPU_TOKEN * round_up(tokens, 4)
 
 
+@lru_cache(8)  # each call of a model asks, and experts make for thousands of tensors
+def _weights_by_share(a: Architecture) -> Counter[float]:
+    """The numbers of weights, by how likely a token is to need them."""
+    sizes: Counter[float] = Counter()
+    for name, tensor in model_tensors(a, own_head=False).items():
+        sizes[share_read(a, name)] += prod(tensor.shape)
+    return sizes
+
+
 class Workload:
     """A model's size, which is the same on every rank."""
 
     def __init__(self, network: Network) -> None:
         a = network.architecture
-        weights = sum(prod(tensor.shape) for tensor in model_tensors(a, own_head=False).values())
-        bits = BITS[contents(network.blocks.layers[0]["qkv"]).code]
+        sizes = _weights_by_share(a)
+        weights = sum(share * size for share, size in sizes.items())  # that one token needs
+        self._experts = {share: size / weights for share, size in sizes.items() if share < 1}
+        bits = BITS[contents(network.blocks.layers[0]["qkv"].pieces[0]).code]
         sharing = 1 if network.links is None else network.links.world.size // network.stages
         self.kind = network.home.kind
         self.bits_read = weights * bits / sharing
@@ -54,6 +66,11 @@ class Workload:
         )  # a layer's multiplications, against the weights'
         self._windows = Counter(window or a.context for window in a.windows)
 
+    def products(self, tokens: int, decoding: bool) -> float:
+        """The cost of a pass's products. Further tokens bring in experts that the first did not need."""
+        further = sum(size * (1 - share - (1 - share) ** tokens) for share, size in self._experts.items())
+        return product_cost(self.kind, tokens, decoding) + further
+
     def attention(self, keys: float) -> float:
         """The cost of one query's attention to `keys`."""
         return self._per_key * sum(layers * min(keys, window) for window, layers in self._windows.items())
@@ -61,7 +78,7 @@ class Workload:
 
 def draft_cost(model: Workload, draft: Workload, rows: int, keys: float) -> float:
     """Of a draft's decode step."""
-    own = product_cost(draft.kind, rows, True) + rows * draft.attention(keys)
+    own = draft.products(rows, True) + rows * draft.attention(keys)
     return own * draft.bits_read / model.bits_read + (GPU_DRAFT_LATENCY if draft.kind == "cuda" else 0.0)
 
 
@@ -71,7 +88,7 @@ class Bargain:
     def __init__(self, model: Workload, rows: int, keys: float) -> None:
         self.rows = rows
         self.keys = keys
-        self._kind = model.kind
+        self._model = model
         self._attention = model.attention(keys)
 
     def best(self, chains: Chains, spent: float = 0.0) -> tuple[float, dict[int, int]]:
@@ -82,7 +99,7 @@ class Bargain:
             for chance in accumulate((guess.chance for guess in chain), mul)
         ]
         offers.sort(reverse=True)
-        best = MARGIN[self._kind] * self._speed(0, 0.0, spent)
+        best = MARGIN[self._model.kind] * self._speed(0, 0.0, spent)
         taken = 0
         for count, hits in enumerate(accumulate(chance for chance, _ in offers), 1):
             if (speed := self._speed(count, hits, spent)) > best:
@@ -100,5 +117,5 @@ class Bargain:
         return False
 
     def _speed(self, guesses: int, hits: float, spent: float = 0.0) -> float:
-        cost = product_cost(self._kind, self.rows + guesses, not guesses)
+        cost = self._model.products(self.rows + guesses, not guesses)
         return (self.rows + hits) / (cost + self._attention * (self.rows + SCORING * guesses) + spent)

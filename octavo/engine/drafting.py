@@ -89,7 +89,7 @@ class Drafter:
     def guess(self, op: str, texts: dict[int, Drafted]) -> dict[int, Guess]:
         """One more token for each text that has room, in one pass of the draft."""
         cache = self._cache
-        segments = {key: self._segment(drafted) for key, drafted in texts.items() if self.can_guess(drafted)}
+        segments = {key: self._segment(op, text) for key, text in texts.items() if self.can_guess(text)}
         if not segments:
             return {}
         cache.make_room(list(segments.values()))
@@ -115,8 +115,8 @@ class Drafter:
     def _most(self, drafted: Drafted) -> int:
         return min(drafted.most, self._cache.limits.capacity)
 
-    def _segment(self, drafted: Drafted) -> Segment:
-        """What the draft has not seen: its own last guess, or else the rest of the text."""
+    def _segment(self, op: str, drafted: Drafted) -> Segment:
+        """What the draft has not seen: its own last guess, or else the last chunk of the text."""
         cache = self._cache
         if drafted.row is None:
             drafted.row = cache.open(drafted.length, self._most(drafted))
@@ -124,7 +124,15 @@ class Drafter:
         if drafted.guessed:
             return Segment(drafted.row, [drafted.guessed[-1][0]], 1)
         drafted.start = drafted.length
-        return Segment(drafted.row, drafted.text_from(cache.length(drafted.row)), 1)
+        rest = drafted.text_from(cache.length(drafted.row))
+        chunk = cache.limits.chunk
+        ahead = (len(rest) - 1) // chunk * chunk
+        for start in range(0, ahead, chunk):  # in chunks, since a window needs room for all of a segment
+            segments = [Segment(drafted.row, rest[start : start + chunk], 0)]
+            cache.make_room(segments)
+            cache.network.logits(op, cache.cache, segments)
+            cache.keep(drafted.row, drafted.prompt, drafted.answer)
+        return Segment(drafted.row, rest[ahead:], 1)
 
 
 def _likeliest(logits: np.ndarray) -> tuple[int, int]:

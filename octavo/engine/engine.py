@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count, repeat
 
+from octavo.attention.allocation import Layout
 from octavo.checkpoints.recipe import Recipe
 from octavo.checkpoints.text import Vocabulary
 from octavo.core.arithmetic import ceil_div
@@ -166,7 +167,7 @@ class Engine:
         network = self.placed(op)
         kind = self.device.kind
         tokens = min(limits.chunk + limits.rows, limits.rows * limits.capacity, PASS_TOKENS[kind])
-        cache = network.new_cache(op, 1, limits.capacity, limits.page_size, 1)
+        cache = network.new_cache(op, Layout(1, limits.capacity, limits.page_size, 1))
         network.load_kernels(op, cache, telling_shapes(kind, tokens, limits.rows, limits.capacity, searches))
 
     def finish(self, op: str, requests: list[Request]) -> None:
@@ -246,5 +247,6 @@ class Engine:
 def _spellings(tokenizer_json: bytes) -> int:
     """A hash of each token's text and id. Files that differ only in their settings have the same one."""
     parsed = json.loads(tokenizer_json)
-    added = sorted((token["id"], token["content"]) for token in parsed.get("added_tokens", ()))
-    return hash(json.dumps([parsed.get("model", {}).get("vocab"), added], sort_keys=True))
+    added = {token["content"]: token["id"] for token in parsed.get("added_tokens", ())}
+    vocab = parsed.get("model", {}).get("vocab")  # which may or may not have the added tokens too
+    return hash(json.dumps(vocab | added if isinstance(vocab, dict) else [vocab, added], sort_keys=True))

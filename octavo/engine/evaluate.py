@@ -1,14 +1,16 @@
 """How well a model predicts a text, and how far its predictions are from another model's."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from octavo.checkpoints.text import Vocabulary
 from octavo.core import checks
-from octavo.engine.model import Model
+from octavo.engine.model import Model, engine_of
+from octavo.models.architecture import Architecture
 
 DEFAULT_WINDOW = 512
 PASS_TOKENS = 128  # whose logits are in memory at a time
@@ -28,6 +30,13 @@ class Scores(NamedTuple):
     same_top_token: float | None = None
 
 
+class Outline(NamedTuple):
+    """What is known of a model before its weights are read."""
+
+    vocabulary: Vocabulary
+    architecture: Architecture
+
+
 def read_text(op: str, path: Path) -> str:
     """UTF-8, or what a byte-order mark says. Line ends become \\n, so that a score is the same anywhere."""
     data = path.read_bytes()
@@ -43,19 +52,28 @@ def read_text(op: str, path: Path) -> str:
     return text
 
 
-def evaluate(
-    op: str, model: Model, reference: Model | None, text: str, max_tokens: int | None, window: int | None
-) -> Scores:
-    """Predict each token but the first, in windows that do not overlap. Each starts with the BOS, if any."""
-    ids = model.encode(text)
-    if reference is not None and (reference.vocab_size != model.vocab_size or reference.encode(text) != ids):
+def checked_text(
+    op: str, models: Sequence[Outline], text: str, max_tokens: int | None, window: int | None
+) -> tuple[list[int], int]:
+    """The ids to score and the length of a window, which must suit all the models."""
+    ids, *others = (model.vocabulary.encode(op, text) for model in models)
+    if len({model.architecture.vocab for model in models}) > 1 or any(other != ids for other in others):
         raise ValueError(f"{op}: the two models have different vocabularies, so they cannot be compared")
     ids = ids[: None if max_tokens is None else checks.integer(op, "the number of tokens", max_tokens, 2)]
     if len(ids) < 2:
         raise ValueError(f"{op}: the text must have at least 2 tokens; got {len(ids)}")
-    context = min(model.context_length, (reference or model).context_length)
+    context = min(model.architecture.context for model in models)
     window = min(DEFAULT_WINDOW, context) if window is None else window
-    checks.integer(op, "the window", window, 2, context)
+    return ids, checks.integer(op, "the window", window, 2, context)
+
+
+def evaluate(
+    op: str, model: Model, reference: Model | None, text: str, max_tokens: int | None, window: int | None
+) -> Scores:
+    """Predict each token but the first, in windows that do not overlap. Each starts with the BOS, if any."""
+    engines = [engine_of(one) for one in (model, reference) if one is not None]
+    outlines = [Outline(engine.vocabulary, engine.architecture) for engine in engines]
+    ids, window = checked_text(op, outlines, text, max_tokens, window)
     bos = ids[:1] if model.encode("")[:1] == ids[:1] else []
 
     ours = _log_probabilities(op, model, ids[:-1], bos, window)
@@ -79,7 +97,7 @@ def _log_probabilities(
     op: str, model: Model, ids: list[int], bos: list[int], window: int
 ) -> Iterator[np.ndarray]:
     """For each of `ids`, of the token after it, in float64."""
-    cache, start = model.new_cache(window), 0
+    cache, start = model.new_cache(window, sliding=False), 0
     while start < len(ids):
         if cache.lengths[0] == window:
             cache.truncate(len(bos))

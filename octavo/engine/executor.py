@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, Unpack, overload
 import numpy as np
 
 from octavo.checkpoints.messages import Messages
-from octavo.checkpoints.saving import on_host, write_folder
+from octavo.checkpoints.saving import as_plain, on_host, write_folder
 from octavo.core import checks
 from octavo.core.arithmetic import ceil_div
 from octavo.engine import choosing
@@ -188,8 +188,12 @@ class Executor:
         return requests.put(op, request, timeout)
 
     def weights_to_host(self) -> dict[str, QuantizedWeight | np.ndarray]:
-        """This rank's weights by name, in host memory: QuantizedWeights, and copies of the float arrays."""
-        return dict(self._host_weights("weights_to_host"))
+        """This rank's weights by name, in host memory: QuantizedWeights, and copies of the float arrays.
+
+        Those of the default format are rounded again to plain int8, so that they mean `codes() * scales()`.
+        """
+        weights = self._host_weights("weights_to_host")
+        return {name: as_plain(weight, self._engine.recipe) for name, weight in weights}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a new, self-contained folder that `load_model` opens."""
@@ -262,7 +266,7 @@ class Executor:
         """Each is copied only when it is reached."""
         self._check_held(op)
         network = self._engine.network
-        return ((name, on_host(network.home, weight)) for name, weight in network.weights.items())
+        return (item for named in network.weights.items() for item in on_host(network.home, *named).items())
 
 
 def _queued(

@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack, overload
 
 import numpy as np
 
+from octavo.attention.allocation import Layout
 from octavo.checkpoints.messages import Messages, Tools, is_conversation
 from octavo.checkpoints.recipe import Recipe
 from octavo.checkpoints.text import Vocabulary
@@ -21,6 +22,9 @@ from octavo.engine.request import Ids, Keywords, Options, Prompts, options_from,
 from octavo.engine.steering import Processors
 from octavo.models.config import architecture_of, parse_json
 from octavo.transformer.cache import CacheAccess, StackCache
+
+# Programs that use these families could always truncate a cache to any length, so theirs slide only if asked.
+WHOLE_BY_DEFAULT = ("mistral", "qwen2", "qwen3")
 
 
 class Model:
@@ -75,12 +79,19 @@ class Model:
         batch: int = 1,
         page_size: int | None = None,
         n_pages: int | None = None,
+        sliding: bool | None = None,
     ) -> StackCache:
-        """A cache for `logits`: `batch` rows of `capacity` tokens (by default the context, up to 4096)."""
+        """A cache for `logits`: `batch` rows of `capacity` tokens (by default the context, up to 4096).
+
+        If `sliding`, a layer with a window holds only that, which limits how far `truncate` can go back. That
+        is the default, except for the families mistral, qwen2 and qwen3.
+        """
         op = "new_cache"
         capacity = min(self.context_length, DEFAULT_CAPACITY) if capacity is None else capacity
         checks.integer(op, "capacity", capacity, 0, self.context_length)
-        return self._engine.placed(op).new_cache(op, batch, capacity, page_size, n_pages)
+        if sliding is None:
+            sliding = self._engine.architecture.family not in WHOLE_BY_DEFAULT
+        return self._engine.placed(op).new_cache(op, Layout(batch, capacity, page_size, n_pages), sliding)
 
     def logits(self, ids: Ids, *, cache: StackCache | None = None, row: int = 0) -> np.ndarray:
         """(tokens, vocab) float32, in host memory. With a cache, `ids` are appended to its `row`."""
@@ -89,7 +100,7 @@ class Model:
 
         def checked() -> tuple[Segment, StackCache]:
             tokens = token_ids(op, "ids", ids, self.vocab_size)
-            used = network.new_cache(op, 1, len(tokens)) if cache is None else cache
+            used = network.new_cache(op, Layout(1, len(tokens))) if cache is None else cache
             CacheAccess(checks.instance(op, "cache", used, StackCache)).check_fits(
                 op, network.home, network.blocks
             )
@@ -244,7 +255,10 @@ class Model:
     def __repr__(self) -> str:
         architecture = self._engine.architecture
         recipe = self._engine.recipe
-        weights = f"bits={recipe.bits}, group_size={recipe.group_size}"
+        weights = f"bits={recipe.bits}, group_size={recipe.group_size}" + ", rotated" * recipe.rotated
+        if recipe.budget is not None:
+            weights = f"budget={recipe.budget:g}"
+        weights = recipe.foreign or weights
         return (
             f"Model({architecture.family}, layers={architecture.n_layers}, {weights}, device={self.device!r})"
         )
@@ -265,6 +279,7 @@ class Model:
             "kv_dtype": engine.network.kv_dtype,
             "nbytes": engine.nbytes,
             "reuse_bytes": engine.reuse_bytes,
+            "context_length": self.context_length,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -272,6 +287,7 @@ class Model:
         op = "unpickle"
         folder = Path("the copied model")
         architecture = architecture_of(op, parse_json(folder / "config.json", state["files"]["config.json"]))
+        architecture = architecture.with_context(op, state.get("context_length"))
         network = Network(
             whole_partition(architecture), state["weights"], CPU, state["precision"], state["kv_dtype"]
         )

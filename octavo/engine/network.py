@@ -5,32 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from octavo.attention.args import Scoring
+from octavo.attention.allocation import Layout
 from octavo.core.arithmetic import ceil_div
 from octavo.core.device import Device, Step, Workspace
 from octavo.core.dtypes import DType
 from octavo.core.records import Array
+from octavo.engine.assembly import Weights, blocks_of, embedding_scale, final_norm
 from octavo.engine.choosing import Pending, agreed, choose, draws_of, fetch_tokens, searches_of
 from octavo.engine.partition import Partition
 from octavo.engine.ranks import Links
 from octavo.engine.sampling import Choice, Turn
 from octavo.engine.shapes import GREEDY_ONLY, LOGITS, PASS_LOGITS, PASS_TOKENS, PassShape, shape_for
-from octavo.models.tensors import VOCAB, Axis, kind_of, layer_of
+from octavo.models.tensors import VOCAB, Axis, share_read
 from octavo.quant.linear import linear_steps
 from octavo.quant.stored import Weight, decode_steps, moved
-from octavo.transformer.args import DRAW_WORDS, LAYER, RMS
+from octavo.transformer.args import DRAW_WORDS, CapArgs
 from octavo.transformer.blocks import Batch, Blocks, Kept
 from octavo.transformer.cache import CacheAccess, StackCache, new_stack_cache
 from octavo.transformer.choice import choice_steps
-from octavo.transformer.layer import Layer
+from octavo.transformer.kernels import kernels_for
 from octavo.transformer.norms import Norm
 from octavo.transformer.passes import Context, Pass, Planner, context_over, keys_bound
-
-Weights: TypeAlias = dict[str, Weight | Array]  # by name: matrices, and float32 vectors
 
 NO_TOKEN = -1  # its embedding is zero. It pads a pass, and stands for a token that another rank holds
 
@@ -77,22 +76,10 @@ class Network:
         self.planner = Planner(home)
         if links is not None:
             links.connect(home)
-        layers: dict[int | None, Layer] = {}
-        for name, weight in weights.items():
-            layers.setdefault(layer_of(name), {})[kind_of(name)] = weight
-        self.blocks = Blocks(
-            [layers[i] for i in partition.layers],
-            [Scoring(a.scales[i], window=a.windows[i] or 0) for i in partition.layers],
-            *partition.heads,
-            head_dim=a.head_dim,
-            norm=Norm(LAYER if a.family == "gpt2" else RMS, a.eps),
-            pre_norm=True,
-            residual_scale=1.0,
-            activation=a.activation,
-            rope=a.rotary(),
-            precision=precision,
-            share=None if links is None else links.layer_share(home),
-        )
+        share = None if links is None else links.layer_share(home)
+        self.blocks = blocks_of(partition, weights, home, precision, share=share)
+        self.embedding_scale = embedding_scale(a, home)
+        self.final_norm = final_norm(a, weights, home) if partition.last else Norm()
 
     def on(self, home: Device) -> Network:
         """This network with its weights on `home`."""
@@ -121,12 +108,11 @@ class Network:
         """The weights that each decode step reads. Of a table that is not also the head, it reads one row."""
         is_head = self.partition.last and "head" not in self.weights
         tables = ("positions",) if is_head else ("positions", "embed")
-        return sum(weight.nbytes for name, weight in self.weights.items() if name not in tables)
+        read = (name for name in self.weights if name not in tables)
+        return round(sum(self.weights[name].nbytes * share_read(self.architecture, name) for name in read))
 
-    def new_cache(
-        self, op: str, batch: int, capacity: int, page_size: int | None = None, n_pages: int | None = None
-    ) -> StackCache:
-        return new_stack_cache(op, self.home, self.blocks, batch, capacity, self.kv_dtype, page_size, n_pages)
+    def new_cache(self, op: str, layout: Layout, sliding: bool = False) -> StackCache:
+        return new_stack_cache(op, self.home, self.blocks, self.kv_dtype, layout, sliding)
 
     def logits(self, op: str, cache: StackCache, segments: Sequence[Segment]) -> np.ndarray:
         """Append the segments, and return the wanted logits in order: (wanted, vocab) float32."""
@@ -209,19 +195,17 @@ class Network:
     def load_kernels(self, op: str, cache: StackCache, shapes: Iterable[PassShape]) -> None:
         """Compile and load all that passes of these shapes over such a cache launch, by planning them.
 
-        A layer for each kind of attention is enough, and the last, which keeps only the wanted tokens.
+        A layer of each kind is enough, and the last, which keeps only the wanted tokens.
         """
-        scorings = self.blocks.scorings
-        indices = [*{scoring.window: index for index, scoring in enumerate(scorings)}.values(), -1]
-        layers = [self.blocks.layers[index] for index in indices]
-        blocks = replace(self.blocks, layers=layers, scorings=[scorings[index] for index in indices])
+        specs = [self.architecture.layers[index] for index in self.partition.layers]
+        kinds = {replace(spec, scale=1.0): index for index, spec in enumerate(specs)}
+        blocks = self.blocks.only([*kinds.values(), -1])
         workspace = Workspace(self.home)
         with self.home.current():
             for shape in sorted(shapes, reverse=True):  # the largest first, whose buffers serve the rest
                 context = context_over(op, self.home, blocks, CacheAccess(cache), shape.extent)
-                TokenPass(
-                    workspace, self, blocks, context._replace(layers=[context.layers[0]] * len(layers)), shape
-                )
+                storage = [context.layers[0]] * len(blocks.layers)
+                TokenPass(workspace, self, blocks, context._replace(layers=storage), shape)
 
     def _choose_on_ranks(self, op: str, links: Links, logits: np.ndarray, turns: Sequence[Turn]) -> Flight:
         """Each rank chooses for itself from the joined logits."""
@@ -313,7 +297,7 @@ class TokenPass(Pass):
             positions += range(start, start + len(piece.ids))
             picks += range(len(ids) - piece.wanted, len(ids))
         self.describe(
-            access.pool, [piece.row for piece in pieces], starts, [len(piece.ids) for piece in pieces]
+            access.pools, [piece.row for piece in pieces], starts, [len(piece.ids) for piece in pieces]
         )
         control = self.control
         control.put("ids", ids, NO_TOKEN)
@@ -351,6 +335,8 @@ class TokenPass(Pass):
         steps = decode_steps(network.weights["embed"], self.hidden, self.control.device["ids"])
         if share := links and links.embedding_share(network.home):
             steps.append(partial(share.reduce, self.hidden))
+        if network.embedding_scale is not None:
+            steps += network.embedding_scale.steps(network.home, self.hidden, self.hidden)
         if "positions" in network.weights:
             steps += decode_steps(
                 network.weights["positions"], self.hidden, self.control.device["positions"], add=True
@@ -365,10 +351,11 @@ class TokenPass(Pass):
         if not self.logits.size:
             return []
         normed = workspace.array("normed", final.shape, dtype)
-        norm = network.blocks.norm._replace(weight=weights["norm"], bias=weights.get("norm_bias"))
         head = weights.get("head") or weights["embed"]
         product = linear_steps(workspace, normed, head, self.logits, precision=network.precision)
-        steps = norm.before(network.home, final, normed, product)
+        steps = network.final_norm.before(network.home, final, normed, product)
+        if cap := network.architecture.logit_softcap:
+            steps += kernels_for(network.home).cap(CapArgs(self.logits, self.logits.size, cap))
         if searches == LOGITS:
             return steps
         draws = None if searches == GREEDY_ONLY else self.control.device["draws"]

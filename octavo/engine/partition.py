@@ -11,7 +11,7 @@ from math import gcd
 import numpy as np
 
 from octavo.core import checks
-from octavo.models.config import Architecture
+from octavo.models.architecture import Architecture
 from octavo.models.tensors import INNER, KV_HEADS, QUERY_HEADS, VOCAB, WHOLE, Axis, Tensor, layer_of
 from octavo.parallel import ProcessMesh, TensorAttr, matmul_rule
 from octavo.quant.layouts import ROW_UNIT
@@ -70,8 +70,16 @@ class Partition:
         return TensorAttr(self.mesh, mapping, units=tuple(units[axis.counts] for axis in axes))
 
     def span(self, axis: Axis, rank: int | None = None) -> range:
-        (mine,) = self.attribute(axis).slices((axis.size,), self.rank if rank is None else rank)
-        return range(mine.start, mine.stop)
+        key = (axis, self.rank if rank is None else rank)
+        if key not in self._spans:
+            (mine,) = self.attribute(axis).slices((axis.size,), key[1])
+            self._spans[key] = range(mine.start, mine.stop)
+        return self._spans[key]
+
+    @cached_property
+    def _spans(self) -> dict[tuple[Axis, int], range]:
+        """Those worked out so far: thousands of experts have the same few axes."""
+        return {}
 
     def block(self, tensor: Tensor) -> tuple[list[range], range | None]:
         """This rank's rows of each part, and its columns."""

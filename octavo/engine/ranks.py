@@ -40,7 +40,7 @@ class Links:
         self.world, self.pipeline = world(), self._line(PIPELINE_AXIS)
         self._line(TENSOR_AXIS)  # groups are made together, while every rank is here
         self._embedded = partition.product(tensors["embed"], transposed=False)
-        (self._summed,) = {_owed(partition.product(tensors[f"layers.0.{name}"])) for name in ("out", "down")}
+        self._summed = _owed(partition.product(tensors["layers.0.out"]))  # and so is every "down"
         head = tensors.get("head", tensors["embed"])
         self._vocab, self._logits = head.parts[0].rows, partition.product(head)
 

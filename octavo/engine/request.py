@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
+from octavo.checkpoints.detokenizer import Detokenizer
 from octavo.checkpoints.messages import Messages, Tools, is_conversation
-from octavo.checkpoints.text import Detokenizer, Vocabulary
+from octavo.checkpoints.text import Vocabulary
 from octavo.core import checks
 from octavo.core.dispatch import host_integers
 from octavo.engine.answers import Answer, Completion, Transcript, checked_stops
 from octavo.engine.ranks import Links
 from octavo.engine.sampling import Choice, Sampler, Turn
 from octavo.engine.steering import Processors, Steering
-from octavo.models.config import Architecture
+from octavo.models.architecture import Architecture
 
 Ids: TypeAlias = Sequence[int] | np.ndarray  # or an array of another library, on any device
 Prompt: TypeAlias = str | Ids | Messages

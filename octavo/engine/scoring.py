@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from octavo.attention.allocation import Layout
+from octavo.attention.sliding import SPARE_TOKENS
 from octavo.core.arithmetic import ceil_div
 from octavo.engine.engine import DEFAULT_CAPACITY, MAX_ROWS, PAGE_SIZE, Engine
 from octavo.engine.network import Network, Segment
 from octavo.engine.request import Ids, Prompt, prompt_ids, token_ids
 from octavo.engine.sampling import Sampler, Turn
 from octavo.engine.shapes import PASS_LOGITS
-from octavo.transformer.cache import StackCache
+from octavo.transformer.cache import CacheAccess, StackCache
 
 Pairs: TypeAlias = Sequence[tuple[Prompt, str | Ids]]
 
@@ -43,7 +45,8 @@ def score(op: str, engine: Engine, given: Pairs) -> list[list[float]]:
         return results
     capacity = max(len(pair.fed) for batch in batches for pair in batch)
     pages = max(sum(pair.pages for pair in batch) for batch in batches)
-    cache = network.new_cache(op, max(map(len, batches)), capacity, PAGE_SIZE, pages)
+    layout = Layout(max(map(len, batches)), capacity, PAGE_SIZE, pages)
+    cache = network.new_cache(op, layout, sliding=capacity > DEFAULT_CAPACITY)
     for batch in batches:
         cache.reset()
         for first in range(0, max(len(pair.continuation) for pair in batch), PASS_LOGITS):
@@ -63,6 +66,7 @@ def _rated(
     for row, (place, fed, continuation) in enumerate(batch):
         tokens = continuation[first : first + PASS_LOGITS]
         stop = len(fed) - len(continuation) + first + len(tokens)
+        _read_ahead(op, network, cache, row, fed[: stop - len(tokens)])
         segments.append(Segment(row, fed[cache.lengths[row] : stop], len(tokens)))
         turns += [Turn(rater, 0, given=token) for token in tokens]
         places += [place] * len(tokens)
@@ -71,6 +75,13 @@ def _rated(
             cause = f"the logits of pairs[{place}] are NaN or infinite; try a float32 cache"
             raise FloatingPointError(f"{op}: {cause}")
         yield place, choice.logprob
+
+
+def _read_ahead(op: str, network: Network, cache: StackCache, row: int, context: list[int]) -> None:
+    """If the cache slides, append a long context in pieces, for which its windows need little room."""
+    if CacheAccess(cache).sliding_pools:
+        for start in range(cache.lengths[row], len(context) - SPARE_TOKENS + 1, SPARE_TOKENS):
+            network.logits(op, cache, [Segment(row, context[start : start + SPARE_TOKENS], 0)])
 
 
 def _checked_pair(op: str, engine: Engine, place: int, pair: tuple[Prompt, str | Ids]) -> _Pair:

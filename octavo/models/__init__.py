@@ -1,1 +1,1 @@
-"""What the families of models are: their configs, and the names and shapes of their tensors."""
+"""What the families of models are: each maps a config and its tensors' names to an `Architecture`."""

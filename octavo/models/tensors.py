@@ -1,8 +1,11 @@
 """The tensors of a model under our names, and where a transformers checkpoint keeps each."""
 
+import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from octavo.models.config import Architecture
+from octavo.models.architecture import Architecture, LayerSpec
+from octavo.quant.args import ACTIVATIONS, SWIGLU
 
 # What an axis counts, which decides whether and where tensor parallelism may cut it.
 WHOLE, QUERY_HEADS, KV_HEADS, INNER, VOCAB = "whole", "query heads", "kv heads", "inner", "vocab"
@@ -31,6 +34,11 @@ class Tensor(NamedTuple):
         n = sum(part.rows.size for part in self.parts)
         return (n,) if self.cols is None else (n, self.cols.size)
 
+    @property
+    def whole(self) -> tuple[list[range], range | None]:
+        """All the rows of each part, and all the columns."""
+        return [range(part.rows.size) for part in self.parts], self.cols and range(self.cols.size)
+
 
 def kind_of(name: str) -> str:
     """ "qkv" for "layers.3.qkv"."""
@@ -41,51 +49,87 @@ def layer_of(name: str) -> int | None:
     return int(name.split(".")[1]) if name.startswith("layers.") else None
 
 
+def stack_of(name: str) -> str:
+    """ "layers.3.experts.up" for "layers.3.experts.17.up". Any other tensor stands alone."""
+    return re.sub(r"\.experts\.\d+\.", ".experts.", name)
+
+
+def share_read(a: Architecture, name: str) -> float:
+    """How likely a token is to need this tensor: 1, but for an expert's."""
+    index = layer_of(name)
+    routing = None if index is None or stack_of(name) == name else a.layers[index].routing
+    return 1.0 if routing is None else routing.top / routing.experts
+
+
 def model_tensors(a: Architecture, own_head: bool) -> dict[str, Tensor]:
-    gpt2 = a.family == "gpt2"
-    width, vocab, inner = Axis(a.width), Axis(a.vocab, VOCAB), Axis(a.inner, INNER)
-    q, kv = Axis(a.n_heads * a.head_dim, QUERY_HEADS), Axis(a.n_kv_heads * a.head_dim, KV_HEADS)
-    tensors: dict[str, Tensor] = {}
-
-    def add(name: str, prefix: str, parts: list[Part], cols: Axis | None = None, bias: bool = False) -> None:
-        def stored(suffix: str) -> tuple[Part, ...]:
-            return tuple(part._replace(stored=f"{prefix}{part.stored}.{suffix}") for part in parts)
-
-        tensors[name] = Tensor(stored("weight"), cols, transposed=gpt2 and bool(prefix) and cols is not None)
-        if bias or kind_of(name) in a.biased:
-            tensors[f"{name}_bias"] = Tensor(stored("bias"))
-
-    add("embed", "", [Part("wte" if gpt2 else "embed_tokens", vocab)], width)
-    if gpt2:
-        add("positions", "", [Part("wpe", Axis(a.context))], width)
-    for layer in range(a.n_layers):
-        ours = f"layers.{layer}."
-        if gpt2:
-            theirs = f"h.{layer}."
-            norms = {"attn_norm": Part("ln_1", width), "ffn_norm": Part("ln_2", width)}
-            qkv = [Part("attn.c_attn", axis, i * a.width) for i, axis in enumerate((q, kv, kv))]
-            out, up, down = "attn.c_proj", [Part("mlp.c_fc", inner)], "mlp.c_proj"
-        else:
-            theirs = ours
-            norms = {
-                "attn_norm": Part("input_layernorm", width),
-                "ffn_norm": Part("post_attention_layernorm", width),
-            }
-            if a.family == "qwen3":
-                norms |= {name: Part(f"self_attn.{name}", Axis(a.head_dim)) for name in ("q_norm", "k_norm")}
-            qkv = [Part("self_attn.q_proj", q), Part("self_attn.k_proj", kv), Part("self_attn.v_proj", kv)]
-            out, up, down = (
-                "self_attn.o_proj",
-                [Part("mlp.gate_proj", inner), Part("mlp.up_proj", inner)],
-                "mlp.down_proj",
+    names = a.names
+    width = Axis(a.width)
+    vocab = Axis(a.vocab, VOCAB)
+    entries = [_Entry("embed", [names.embed], [vocab], width)]
+    if names.positions:
+        entries.append(_Entry("positions", [names.positions], [Axis(a.context)], width))
+    for index, layer in enumerate(a.layers):
+        entries += [
+            entry._replace(
+                name=f"layers.{index}.{entry.name}",
+                stored=[names.layer.format(index) + stored for stored in entry.stored],
+                transposed=names.transposed and entry.cols is not None,
             )
-        for name, part in norms.items():
-            add(ours + name, theirs, [part], bias=gpt2)
-        add(ours + "qkv", theirs, qkv, width)
-        add(ours + "out", theirs, [Part(out, width)], q)
-        add(ours + "up", theirs, up, width)
-        add(ours + "down", theirs, [Part(down, width)], inner)
-    add("norm", "", [Part("ln_f" if gpt2 else "norm", width)], bias=gpt2)
+            for entry in _layer_entries(a, layer)
+        ]
+    entries.append(_Entry("norm", [names.norm], [width]))
     if own_head:
-        add("head", "", [Part("lm_head", vocab)], width)
+        entries.append(_Entry("head", [names.head], [vocab], width))
+
+    tensors = {}
+    for entry in entries:
+        tensors[entry.name] = Tensor(entry.parts("weight"), entry.cols, entry.transposed)
+        is_layer_norm = entry.cols is None and a.norm == "layer"
+        if is_layer_norm or kind_of(entry.name) in a.biased:
+            tensors[f"{entry.name}_bias"] = Tensor(entry.parts("bias"))
     return tensors
+
+
+class _Entry(NamedTuple):
+    """A weight and perhaps its bias. They are stored under a name for each run of rows, or one for all."""
+
+    name: str
+    stored: Sequence[str]
+    rows: Sequence[Axis]
+    cols: Axis | None = None
+    transposed: bool = False
+
+    def parts(self, suffix: str) -> tuple[Part, ...]:
+        if len(self.stored) > 1:
+            pairs = zip(self.stored, self.rows, strict=True)
+            return tuple(Part(f"{stored}.{suffix}", rows) for stored, rows in pairs)
+        return tuple(
+            Part(f"{self.stored[0]}.{suffix}", rows, sum(earlier.size for earlier in self.rows[:index]))
+            for index, rows in enumerate(self.rows)
+        )
+
+
+def _layer_entries(a: Architecture, layer: LayerSpec) -> Iterator[_Entry]:
+    names = a.names
+    width = Axis(a.width)
+    q = Axis(a.n_heads * a.head_dim, QUERY_HEADS)
+    kv = Axis(a.n_kv_heads * a.head_dim, KV_HEADS)
+    inner = Axis(layer.inner, INNER)
+    up_rows = [inner, inner] if ACTIVATIONS.index(a.activation) >= SWIGLU else [inner]
+    norms = dict.fromkeys(("attn_norm", "attn_post_norm", "ffn_norm", "ffn_post_norm"), width)
+    norms |= dict.fromkeys(("q_norm", "k_norm"), Axis(a.head_dim))
+    for name, axis in norms.items():
+        if stored := getattr(names, name):
+            yield _Entry(name, [stored], [axis])
+    yield _Entry("qkv", names.qkv, [q, kv, kv], width)
+    yield _Entry("out", [names.out], [width], q)
+    if layer.routing is None:
+        yield _Entry("up", names.up, up_rows, width)
+        yield _Entry("down", [names.down], [width], inner)
+        return
+    yield _Entry("router", [names.router], [Axis(layer.routing.experts)], width)
+    for expert in range(layer.routing.experts):
+        yield _Entry(
+            f"experts.{expert}.up", [name.format(expert) for name in names.expert_up], up_rows, width
+        )
+        yield _Entry(f"experts.{expert}.down", [names.expert_down.format(expert)], [width], inner)

@@ -135,7 +135,7 @@ def fused_multi_transformer(
             pre_norm=checks.flag(op, "pre_layer_norm", pre_layer_norm),
             residual_scale=checks.real(op, "residual_alpha", residual_alpha),
             activation=act,
-            rope=None,
+            ropes=[None] * len(layers),
             precision=precision_for(inputs.dtype),
         )
 
@@ -193,7 +193,7 @@ def fused_multi_transformer(
         context = Context(
             _in_place(call, caches) or scratch_storage(call.device, blocks, inputs),
             extent,
-            rope,
+            [rope] * len(blocks.layers),
             causal is not None and checks.flag(op, "causal", causal),
             checked_mask(call, mask, shape),
         )

@@ -12,11 +12,12 @@ from octavo.core.records import Array, ArrayLike
 from octavo.paddle.arguments import precision_for
 from octavo.quant import layouts
 from octavo.quant.args import PADDLE
-from octavo.quant.convert import FLOAT_NAMES, quantize_plain
+from octavo.quant.convert import quantize_as
+from octavo.quant.format import FLOAT_NAMES, Format, count_groups
 from octavo.quant.linear import linear
 from octavo.quant.memo import Memo
-from octavo.quant.stored import contents, count_groups, decode_steps, home_of, permuted
-from octavo.quant.weight import QuantizedWeight, from_bytes
+from octavo.quant.stored import contents, decode_steps, home_of, permuted
+from octavo.quant.weight import QuantizedWeight, exportable, from_bytes
 
 ALGO_BITS = {"weight_only_int8": 8, "weight_only_int4": 4, "llm.int8": 8}
 ARCHS = (None, 70, 75, 80, 86, 89, 90, 100)
@@ -85,9 +86,8 @@ def weight_quantize(
             raise ValueError(f"{op}: x must have shape (k, n) with n a multiple of 16; got {x.shape}")
         layouts.check_holds(op, form.layout, x.shape[1], x.shape[0], form.bits)
         scale_dtype = FLOAT32 if algo == "llm.int8" else x.dtype
-        data, scale = form.write(
-            quantize_plain(op, call.device, x.T, form.bits, form.group_size, scale_dtype, PADDLE)
-        )
+        format = Format(form.bits, form.group_size, scale_dtype.name)
+        data, scale = form.write(quantize_as(op, call.device, x.T, format, PADDLE))
         return call.result(data), call.result(scale)
 
 
@@ -170,10 +170,11 @@ def from_weight(
 ) -> tuple[ArrayLike, ArrayLike]:
     """Paddle's bytes and scale for `qw`, on its device. Lossless. `algo` defaults to weight-only."""
     op = "from_weight"
-    checks.instance(op, "qw", qw, QuantizedWeight)
+    checks.one_of(op, "the weight's bits", exportable(op, qw).bits, (8, 4))
     form = _Format.of(op, f"weight_only_int{qw.bits}" if algo is None else algo, arch, qw.group_size or -1)
     if form.bits != qw.bits:
         raise ValueError(f"{op}: {algo} holds int{form.bits} codes; got int{qw.bits}")
-    layouts.check_holds(op, form.layout, *qw.shape, qw.bits)
+    n, k = qw.shape
+    layouts.check_holds(op, form.layout, n, k, qw.bits)
     with home_of(qw).current():
         return form.write(qw)

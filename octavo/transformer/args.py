@@ -10,12 +10,16 @@ COPY, RMS, LAYER = range(3)  # COPY only converts the dtype
 
 
 class NormArgs(NamedTuple):
-    """Each row of `out` is `sections` runs of `width`, normalised one by one. `out` may be `x`."""
+    """Each row of `out` is `sections` runs of `width`, normalised one by one, plus any `residual`.
+
+    `out` may be `x`, or `residual`.
+    """
 
     x: Matrix
     out: Matrix
     weight: Matrix
     bias: Matrix
+    residual: Matrix
     picks: Ints  # the row of x for each row of out; without it, the same row
     rows: int
     sections: int
@@ -71,3 +75,26 @@ class RatingArgs(NamedTuple):
     rows: int
     width: int
     top: int  # at most `width`
+
+
+class CapArgs(NamedTuple):
+    """Each logit x becomes cap * tanh(x / cap), in place."""
+
+    logits: Floats  # contiguous
+    size: int
+    cap: float
+
+
+class RouteArgs(NamedTuple):
+    """Each token's `top` experts, in the order of their logits, and the softmax of those logits.
+
+    Of equal logits the first wins. Whatever they are, NaN included, a token's experts are valid and distinct.
+    """
+
+    logits: Floats  # (tokens, experts), contiguous
+    chosen: Ints  # (tokens, top)
+    gates: Floats  # (tokens, top)
+    tokens: int
+    experts: int
+    top: int
+    renormalise: int  # whether the softmax is over the chosen experts, rather than over all

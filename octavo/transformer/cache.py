@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from octavo.attention.allocation import Layout, empty_rows
 from octavo.attention.args import BLOCK
 from octavo.attention.cache import Cache, rows_of
 from octavo.attention.pages import PagePool
-from octavo.attention.rows import CacheRows
-from octavo.attention.storage import Storage
+from octavo.attention.rows import MAX_TOKENS, CacheRows
+from octavo.attention.sliding import SlidingPool
+from octavo.attention.storage import HeadShape, Storage
 from octavo.core import checks
 from octavo.core.arithmetic import round_up
 from octavo.core.device import Device
@@ -21,6 +23,8 @@ from octavo.transformer.blocks import Blocks
 
 class StackCache(Cache):
     """Made by `new_cache`. It has a KVCache's `lengths`, `truncate`, `reset` and `fork`, for all layers."""
+
+    _TO_HOLD_ALL = "A cache made with sliding=False holds every token"
 
     def append(
         self,
@@ -42,33 +46,33 @@ class StackCache(Cache):
         self._rows.append("append", list(zip(keys, values, strict=True)), rows, lengths)
 
     def read(self, layer: int, row: int) -> tuple[Array, Array]:
-        """Copies of one layer's keys and values for a row, each (length, n_kv_heads, head_dim)."""
+        """Copies of one layer's keys and values for a row, each (length, n_kv_heads, head_dim).
+
+        A layer that holds only its window gives only that.
+        """
         layer = checks.integer("read", "layer", layer, 0, len(self._rows.layers) - 1)
         return self._rows.read("read", layer, row)
 
 
+def _head_shape(blocks: Blocks) -> HeadShape:
+    return HeadShape(blocks.n_kv_heads, blocks.head_dim, blocks.head_dim)
+
+
 def new_stack_cache(
-    op: str,
-    home: Device,
-    blocks: Blocks,
-    batch: int,
-    capacity: int,
-    dtype: DTypeLike,
-    page_size: int | None = None,
-    n_pages: int | None = None,
+    op: str, home: Device, blocks: Blocks, dtype: DTypeLike, layout: Layout, sliding: bool
 ) -> StackCache:
-    """A cache for all the layers of `blocks`. The other arguments are `KVCache`'s, and are checked."""
-    shapes = [(blocks.n_kv_heads, blocks.head_dim)] * len(blocks.layers)
-    return StackCache(CacheRows.allocate(op, home, shapes, batch, capacity, dtype, page_size, n_pages))
+    """A cache for all the layers of `blocks`. If `sliding`, those with a window hold only that."""
+    capacity = checks.integer(op, "capacity", layout.capacity, 0, MAX_TOKENS)
+    sliding = checks.flag(op, "sliding", sliding)
+    windows = [scoring.window if sliding and scoring.window < capacity else 0 for scoring in blocks.scorings]
+    return StackCache(empty_rows(op, home, _head_shape(blocks), windows, dtype, layout))
 
 
 def scratch_storage(home: Device, blocks: Blocks, x: Array) -> list[Storage]:
     """For a pass over x, (batch, tokens, width), with no cache: one layer's storage serves each in turn."""
     batch, tokens, _ = x.shape
     dtype = FLOAT32 if x.dtype == FLOAT64 or home.kind == "cpu" else x.dtype
-    storage = Storage.allocate(
-        home, batch, round_up(tokens, BLOCK), blocks.n_kv_heads, blocks.head_dim, dtype
-    )
+    storage = Storage.allocate(home, batch, round_up(tokens, BLOCK), _head_shape(blocks), dtype)
     return [storage] * len(blocks.layers)
 
 
@@ -101,10 +105,16 @@ class CacheAccess:
         return sum(array.nbytes for layer in self.layers for array in layer.arrays)
 
     @property
-    def pool(self) -> PagePool | None:
-        """None unless the cache is paged."""
-        pages = self._rows.pages
-        return pages if isinstance(pages, PagePool) else None
+    def pools(self) -> list[PagePool]:
+        """One for each window that layers hold, those that hold most first; none if it is not paged."""
+        return self._rows.pools
+
+    @property
+    def sliding_pools(self) -> list[SlidingPool]:
+        return self._rows.sliding_pools
+
+    def page_bytes(self, pool: PagePool) -> int:
+        return sum(layer.page_bytes for layer in self.layers if layer.window == pool.window)
 
     def check_fits(self, op: str, home: Device, blocks: Blocks) -> None:
         mine = (len(self.layers), *self.layers[0].k.shape[-2:], self.cache.device)
@@ -113,13 +123,21 @@ class CacheAccess:
             raise ValueError(
                 f"{op}: the cache must have (layers, n_kv_heads, head_dim, device) = {wanted}; got {mine}"
             )
+        for index, layer in enumerate(self.layers if self.sliding_pools else ()):
+            if layer.window and not 0 < blocks.scorings[index].window <= layer.window:
+                raise ValueError(
+                    f"{op}: layer {index} sees more than the window of {layer.window} that the cache holds"
+                )
 
     def select(self, op: str, rows: IntegersLike | None, batch: int) -> np.ndarray:
         """The rows that a batch appends to, checked."""
         return self._rows.select(op, rows, batch)
 
     def make_room(self, op: str, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Prepare `rows` for `counts` more tokens, and return their lengths, which only `commit` changes."""
+        """Prepare `rows` for `counts` more tokens, and return their lengths, which only `commit` changes.
+
+        Plan afterwards, since this may move the storage.
+        """
         return self._rows.make_room(op, rows, counts)
 
     def commit(self, rows: np.ndarray, lengths: np.ndarray) -> None:
@@ -131,25 +149,22 @@ class CacheAccess:
     def shrink(self, row: int, length: int) -> None:
         self._rows.shrink(row, length)
 
-    def resize(self, n_pages: int) -> None:
-        """Move a paged cache into `n_pages` pages, a layer at a time. Its plans must be dropped first."""
-        self._rows.resize_pool(n_pages)
+    def slide(self, rows: list[int]) -> None:
+        self._rows.slide(rows)
 
-    def keep_pages(self, row: int, keys: list[bytes], start: int) -> None:
-        """Keep a row's full pages under their keys, from number `start` on."""
-        pool = self._changing_pool()
-        pool.keep(row, keys, start)
+    def resize(self, pool: PagePool, n_pages: int) -> None:
+        """Move a pool's layers into `n_pages` pages, one at a time. The cache loses its plans."""
+        self._rows.resize_pool(pool, n_pages)
+
+    def keep_pages(self, pool: PagePool, row: int, keys: list[bytes], numbers: range) -> None:
+        """Keep a row's full pages with these numbers under their keys."""
+        pool.begin(self._rows.lengths)
+        pool.keep(row, keys, numbers)
         pool.end()
 
     def start_row(self, row: int, keys: list[bytes]) -> None:
         """Make an empty row hold the pages that are kept under these keys."""
-        pool = self._changing_pool()
-        pool.start_with(row, keys)
-        self._rows.lengths[row] = len(keys) * pool.page_size
-        pool.end()
-
-    def _changing_pool(self) -> PagePool:
-        pool = self.pool
-        assert pool is not None
-        pool.begin(self._rows.lengths)
-        return pool
+        with self._rows.changing_pools():
+            for pool in self.pools:
+                pool.start_with(row, keys)
+            self._rows.lengths[row] = len(keys) * self.pools[0].page_size

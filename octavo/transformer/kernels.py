@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from octavo.core.device import Device, Step, Workspace
-from octavo.transformer.args import ChoiceArgs, EditArgs, NormArgs, RatingArgs
+from octavo.transformer.args import CapArgs, ChoiceArgs, EditArgs, NormArgs, RatingArgs, RouteArgs
 
 
 class Kernels(Protocol):
@@ -13,6 +13,10 @@ class Kernels(Protocol):
 
     def norm_before(self, device: Device, args: NormArgs, product: list[Step]) -> list[Step]:
         """A norm and the product that alone reads its result: in turn, or as one kernel."""
+
+    def route(self, args: RouteArgs) -> list[Step]: ...
+
+    def cap(self, args: CapArgs) -> list[Step]: ...
 
     def choose(self, workspace: Workspace, args: ChoiceArgs, searches: int) -> list[Step]: ...
 

@@ -14,7 +14,9 @@ NORMS = ("attn_norm", "ffn_norm")
 HEAD_NORMS = ("q_norm", "k_norm")
 NAMES = (*MATRICES, *NORMS, *(f"{name}_bias" for name in MATRICES + NORMS), *HEAD_NORMS)
 
-Layer = dict[str, Any]  # a Weight for each of MATRICES, and float32 vectors
+# A Weight for each of MATRICES, and float32 vectors. A model's layer may also have "attn_post_norm" and
+# "ffn_post_norm", and "experts", a Mixture, in place of "up" and "down".
+Layer = dict[str, Any]
 
 
 def packed_layer(call: Call, index: int, given: Mapping[str, Any]) -> Layer:

@@ -11,12 +11,15 @@ from octavo.core.repeat import Repeat
 from octavo.transformer.args import COPY, LAYER, RMS, NormArgs
 from octavo.transformer.kernels import kernels_for
 
+NORM_KINDS = {"rms": RMS, "layer": LAYER}
+
 
 class Norm(NamedTuple):
     kind: int = COPY
     eps: float = 0.0
     weight: Array | None = None
     bias: Array | None = None
+    residual: Array | None = None  # rows to add to the result
 
     def args(self, x: Array, out: Array, sections: int = 1, picks: Array | None = None) -> NormArgs:
         rows, width = out.shape
@@ -25,6 +28,7 @@ class Norm(NamedTuple):
             matrix(out),
             matrix(self.weight),
             matrix(self.bias),
+            matrix(self.residual),
             picks,
             rows,
             sections,

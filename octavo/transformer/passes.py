@@ -2,21 +2,23 @@
 
 A pass is planned for a shape, which only bounds its counts. The counts themselves, and all else that differs
 from run to run, reach the kernels in one small upload. So a plan is one compiled call or one CUDA graph, and
-serves for as long as its cache lives.
+serves for as long as its cache lives and stays in place.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from octavo.attention.args import FIELDS, Extent, Line, Rope, rounded_keys
+from octavo.attention.cache import rows_of
 from octavo.attention.pages import PagePool
 from octavo.attention.rotary import rope_table
+from octavo.attention.rows import Placement
 from octavo.attention.storage import Storage
-from octavo.core.arithmetic import ceil_div, round_up
+from octavo.core.arithmetic import round_up
 from octavo.core.cpu.count import get_num_threads
 from octavo.core.device import Device, Step, Workspace
 from octavo.core.plans import Plans
@@ -36,18 +38,23 @@ class Context(NamedTuple):
 
     layers: Sequence[Storage]
     extent: Extent
-    rope: Rope
+    ropes: Sequence[Rope]  # for each layer
     causal: bool = True
     mask: Heads = NO_HEADS
-    page_columns: int = 0  # pages of a sequence that the extent reaches; 0 if the storage is not paged
+    # For each window that paged layers hold, the pages of a sequence that the extent reaches.
+    page_columns: Mapping[int, int] = {}
 
 
 def context_over(op: str, home: Device, blocks: Blocks, access: CacheAccess, extent: Extent) -> Context:
     """Causal attention to a cache."""
-    pool = access.pool
-    columns = 0 if pool is None else min(ceil_div(extent.keys, pool.page_size), pool.table.shape[1])
-    rope = rope_table(op, blocks.rope, home, blocks.head_dim, extent.keys, spare=True)
-    return Context(list(access.layers), extent, rope, page_columns=columns)
+    stored = {layer.window for layer in access.layers}
+    columns = {
+        pool.window: min(pool.pages_for(extent.keys), pool.table.shape[1])
+        for pool in access.pools
+        if pool.window in stored
+    }
+    ropes = [rope_table(op, rope, home, blocks.head_dim, extent.keys, spare=True) for rope in blocks.ropes]
+    return Context(list(access.layers), extent, ropes, page_columns=columns)
 
 
 def keys_bound(cache: StackCache, keys: int) -> int:
@@ -97,16 +104,20 @@ class Pass:
     ) -> None:
         lines = context.extent.batch
         columns = context.page_columns
-        sizes = {"sequences": lines * FIELDS, "pages": lines * columns, **(sections or {})}
+        names = {window: f"pages of {window}" for window in columns}
+        page_sections = {name: lines * columns[window] for window, name in names.items()}
+        sizes = {"sequences": lines * FIELDS, **page_sections, **(sections or {})}
         self.control = Control(workspace, sizes)
         self.hidden = workspace.array("hidden", (tokens, blocks.layers[0]["qkv"].shape[1]), np.float32)
-        self._pages = self.control.host["pages"].reshape(lines, columns)
-        pages = self.control.device["pages"].reshape(lines, columns) if columns else None
+        self._tables, tables = (
+            {window: side[name].reshape(lines, columns[window]) for window, name in names.items()}
+            for side in (self.control.host, self.control.device)
+        )
         batch = Batch(
-            [layer.store(pages) for layer in context.layers],
+            [layer.store(tables.get(layer.window)) for layer in context.layers],
             self.control.device["sequences"],
             context.extent,
-            context.rope,
+            context.ropes,
             context.causal,
             context.mask,
             context.layers[0].k.dtype,
@@ -116,18 +127,19 @@ class Pass:
         )
         self._schedule = Schedule(workspace.device, steps)
 
-    def describe(self, pool: PagePool | None, rows: list[int], past: list[int], counts: list[int]) -> None:
+    def describe(
+        self, pools: Sequence[PagePool], rows: list[int], past: list[int], counts: list[int]
+    ) -> None:
         """Set the next run to append `counts` tokens, packed end to end, after the `past` ones of `rows`."""
         table: list[int] = []
         start = 0
         for line, (row, position, count) in enumerate(zip(rows, past, counts, strict=True)):
-            table += Line(
-                row if pool is None else line, start, count, position + count, count, position, position
-            )
+            table += Line(line if pools else row, start, count, position + count, count, position, position)
             start += count
         self.control.put("sequences", table)
-        if pool is not None:
-            self._pages[: len(rows)] = pool.table[rows, : self._pages.shape[1]]
+        for pool in pools:
+            if (pages := self._tables.get(pool.window)) is not None:
+                pages[: len(rows)] = pool.table[rows, : pages.shape[1]]
 
     def run(self, keep_last: bool = False) -> None:
         """Upload the control buffer (see `Control.upload`) and queue the steps."""
@@ -151,20 +163,22 @@ class Pass:
 
 
 class Planner:
-    """The passes that one set of weights has planned. They hold a cache's addresses, and go when it does."""
+    """The passes that one set of weights has planned. They hold a cache's addresses, and go when those do."""
 
     def __init__(self, home: Device) -> None:
         self._home = home
-        self._plans: weakref.WeakKeyDictionary[StackCache, Plans] = weakref.WeakKeyDictionary()
+        self._plans: weakref.WeakKeyDictionary[Placement, Plans] = weakref.WeakKeyDictionary()
 
     def plan(self, cache: StackCache, key: Hashable, build: Callable[[Workspace], P]) -> P:
         """A recent pass over `cache` with this key, or a new one. The device must be current."""
-        plans = self._plans.get(cache)
+        placement = rows_of(cache).placement
+        plans = self._plans.get(placement)
         if plans is None:
-            plans = self._plans[cache] = Plans(self._home, MAX_PLANS, per_thread=False, largest=MAX_BUFFER)
+            plans = Plans(self._home, MAX_PLANS, per_thread=False, largest=MAX_BUFFER)
+            self._plans[placement] = plans
         lane = plans.lane()
         threads = get_num_threads() if self._home.kind == "cpu" else 0  # steps are cut into tasks for them
         return lane.get((key, threads), lambda: build(lane.workspace))
 
     def forget(self, cache: StackCache) -> None:
-        self._plans.pop(cache, None)
+        self._plans.pop(rows_of(cache).placement, None)

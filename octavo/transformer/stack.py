@@ -5,26 +5,24 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from octavo.attention.allocation import Layout
 from octavo.attention.args import MAX_HEAD_DIM, Extent
 from octavo.attention.rotary import Rotary, rope_table
 from octavo.attention.rows import per_row
 from octavo.attention.scoring import checked_mask, plain_scoring
 from octavo.core import checks
-from octavo.core.device import Workspace
+from octavo.core.device import Device, Workspace
 from octavo.core.dispatch import Call
 from octavo.core.dtypes import PRECISIONS
 from octavo.core.indices import IntegersLike
 from octavo.core.records import NO_HEADS, ArrayLike, Heads
 from octavo.quant.args import ACTIVATIONS
 from octavo.quant.weight import QuantizedWeight
-from octavo.transformer.args import LAYER, RMS
 from octavo.transformer.blocks import Blocks
 from octavo.transformer.cache import CacheAccess, StackCache, new_stack_cache, scratch_cache
 from octavo.transformer.layer import check_shapes, packed_layer
-from octavo.transformer.norms import Norm
+from octavo.transformer.norms import NORM_KINDS, Norm
 from octavo.transformer.passes import Pass, Planner, context_over, keys_bound
-
-NORM_KINDS = {"rms": RMS, "layer": LAYER}
 
 
 class TransformerStack:
@@ -90,7 +88,7 @@ class TransformerStack:
             checks.flag(op, "pre_norm", pre_norm),
             checks.real(op, "residual_scale", residual_scale),
             activation,
-            rope,
+            [rope] * len(packed),
             checks.one_of(op, "precision", precision, PRECISIONS),
         )
         self._planner = Planner(self._home)
@@ -103,11 +101,14 @@ class TransformerStack:
         dtype: DTypeLike = "float16",
         page_size: int | None = None,
         n_pages: int | None = None,
+        sliding: bool = False,
     ) -> StackCache:
-        """A cache for all the layers. The arguments are `KVCache`'s."""
-        return new_stack_cache(
-            "new_cache", self._home, self._blocks, batch, capacity, dtype, page_size, n_pages
-        )
+        """A cache for all the layers, with `KVCache`'s arguments.
+
+        If `sliding`, a layer with a window holds only that, which limits how far `truncate` can go back.
+        """
+        layout = Layout(batch, capacity, page_size, n_pages)
+        return new_stack_cache("new_cache", self._home, self._blocks, dtype, layout, sliding)
 
     def __call__(
         self,
@@ -145,7 +146,8 @@ class TransformerStack:
             access.check_fits(op, self._home, self._blocks)
             chosen = access.select(op, rows, batch)
             keys = int((cache.lengths[chosen] + counts).max(initial=0))
-            rope_table(op, self._blocks.rope, self._home, self._blocks.head_dim, keys)
+            for rope in set(self._blocks.ropes):
+                rope_table(op, rope, self._home, self._blocks.head_dim, keys)
             mask = checked_mask(
                 call, mask, (batch, self._blocks.n_heads, tokens, keys if wider else tokens), wider
             )
@@ -153,7 +155,7 @@ class TransformerStack:
             out = self._home.zeros(x.shape, x.dtype)
             if counts.any():
                 plan = self._plan(op, access, counts.tolist(), keys, causal, mask)
-                plan.describe(access.pool, chosen.tolist(), past.tolist(), counts.tolist())
+                plan.describe(access.pools, chosen.tolist(), past.tolist(), counts.tolist())
                 plan.run_padded(x, counts.tolist(), out)
             result = call.result(out)
             access.commit(chosen, past + counts)
@@ -179,3 +181,10 @@ class TransformerStack:
         if mask is not NO_HEADS:  # the steps hold its address, so they serve only this call
             return build(Workspace(self._home))
         return self._planner.plan(access.cache, (tokens, extent, causal), build)
+
+
+def stack_over(home: Device, blocks: Blocks) -> TransformerStack:
+    """The library's way to run blocks that it has put together itself, such as one layer of a model."""
+    stack = TransformerStack.__new__(TransformerStack)
+    stack.__setstate__({"_home": home, "_width": blocks.layers[0]["qkv"].shape[1], "_blocks": blocks})
+    return stack

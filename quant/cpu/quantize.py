@@ -6,7 +6,7 @@ lanes and are then halved, and nothing is fused.
 
 import math
 
-from numba import float32, int8, int16, int32, uint8
+from numba import float32, int8, int32, uint8
 
 from octavo.core.cpu.convert import fill, narrow, read_row, widen
 from octavo.core.cpu.jit import Const, Kernel, inline
@@ -36,7 +36,7 @@ WINDOW = 16384  # values held at once; a longer group is read again for each pas
 
 
 def quantize(args: QuantizeArgs) -> list[Step]:
-    return [Step(quantize_rows[args.bits], args, args.n, least=1 + 16384 // (args.k + 1))]
+    return [Step(quantize_rows[0], args, args.n, least=1 + 16384 // (args.k + 1))]
 
 
 @inline
@@ -70,6 +70,7 @@ def _extreme(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer) 
 @inline
 def _search(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer, extreme: float) -> float:
     """The least-squares scale of the trial codes q that fit best: those with the largest (u.q)^2 / q.q."""
+    top = float32((1 << a.bits - 1) - 1)
     units = values + WINDOW
     sums = values + 2 * WINDOW
     fill(sums, a.n_trials * 2 * PANEL, float32(0))
@@ -83,7 +84,7 @@ def _search(a: QuantizeArgs, row: int, start: int, stop: int, values: Pointer, e
             qq = load(kept + PANEL, PANEL)
             for i in range(0, count, PANEL):
                 u = load(units + i, PANEL)
-                q = minimum(maximum(u * a.trials[trial], -8.0), 7.0) + ROUNDER - ROUNDER
+                q = minimum(maximum(u * a.trials[trial], -top - 1), top) + ROUNDER - ROUNDER
                 uq = uq + u * q
                 qq = qq + q * q
             store(kept, uq)
@@ -108,51 +109,39 @@ def _rounded(scale: float, dtype: int) -> float:
 
 
 @inline
-def _codes(w: Tile, scale: float, rule: int, bits: Const) -> Tile:
-    top = float32(127 if bits == 8 else 7)
+def _codes(w: Tile, scale: float, top: float, rule: int) -> Tile:
     if abs(scale) > 0:
         ratio = minimum(maximum(w / scale, -top - float32(rule == SEARCH)), top)
     elif rule == PADDLE:
-        ratio = where(w < 0.0, -top, full(PANEL, top if bits == 8 else -top, float32))
+        ratio = where(w < 0.0, -top, full(PANEL, top if top == 127 else -top, float32))
     else:
         ratio = zeros(1, PANEL, float32)
     return astype(nearest_away(ratio), int8)
 
 
-@inline
-def _store_codes(at: Pointer, codes: Tile, bits: Const) -> None:
-    if bits == 8:
-        store(at, view(codes, uint8))
-    else:
-        pairs = view(codes, int16)
-        store(at, astype(pairs & 0x0F | (pairs >> 4) & 0xF0, uint8))
-
-
 @Kernel
-def quantize_rows(a: QuantizeArgs, first: int, last: int, scratch: Pointer, bits: Const) -> None:
-    """Write each row's scales, and its codes in the plain layout."""
+def quantize_rows(a: QuantizeArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
+    """Write each row's scales, and its codes, one to a byte."""
     spare = scratch
     values = cast(scratch, float32) + PANEL
-    row_bytes = (a.k * bits + 7) >> 3
+    top = float32((1 << a.bits - 1) - 1)
     for row in range(first, last):
         for start in range(0, a.k, max(a.group, 1)):
             stop = min(start + a.group, a.k)
             extreme = _extreme(a, row, start, stop, values)
-            scale = abs(extreme) / float32(127 if bits == 8 else 7)
-            if bits == 4:  # noqa: SIM102 (Numba prunes a branch only on a lone constant)
-                if a.rule == SEARCH and abs(extreme) > 0:
-                    scale = _search(a, row, start, stop, values, extreme)
+            scale = abs(extreme) / top
+            if a.rule == SEARCH and abs(extreme) > 0:
+                scale = _search(a, row, start, stop, values, extreme)
             scale = a.scales[row * a.groups + start // a.group] = _rounded(scale, a.scale_dtype)
             if not abs(scale) < math.inf:
                 continue  # the caller raises
             for at in range(start, stop, WINDOW):
                 count = _window(a, row, at, start, stop, values)
                 for i in range(0, count, PANEL):
-                    target = a.codes + (row * row_bytes + ((at + i) * bits >> 3))
+                    target = a.codes + (row * a.k + at + i)
                     whole = i + PANEL <= count
-                    _store_codes(
-                        target if whole else spare, _codes(load(values + i, PANEL), scale, a.rule, bits), bits
-                    )
+                    codes = _codes(load(values + i, PANEL), scale, top, a.rule)
+                    store(target if whole else spare, view(codes, uint8))
                     if not whole:
-                        for byte in range(((count - i) * bits + 7) >> 3):
+                        for byte in range(count - i):
                             target[byte] = spare[byte]

@@ -5,27 +5,28 @@
 // panels, and its members share each stage's tiles; their sums are added in order at the end of the piece. If k
 // is split, the blocks that finish a column block add the splits, also in order.
 //
-// With up to 16 tokens the grid is persistent, and the ring runs on from one piece into the next. With
-// RESIDENT_BYTES, all of x is kept in shared memory; otherwise each stage has its share of x.
-#include "fragments.cuh"
-#include "input_norm.cuh"
-#include "meeting.cuh"
+// With up to 16 tokens the grid is persistent, unless it may be ROUTED, and the ring runs on from one piece into
+// the next. With RESIDENT_BYTES, all of x is kept in shared memory; otherwise each stage has its share of x.
+#include "accumulate.cuh"
 
 constexpr int WARPS = THREADS / 32, TEAMS = PANELS / 2, MEMBERS = WARPS / TEAMS;
 constexpr int STAGE_K = STAGE_TILES * TILE_K, COLUMNS = PANELS * PANEL, OCTETS = TOKENS / 8;
-constexpr bool PERSISTENT = TOKENS <= 16, SCALED = CODE != DTYPE;
+constexpr bool PERSISTENT = TOKENS <= 16 && !ROUTED;
+constexpr int STAGE_CHUNKS = STAGE_TILES * TILE_CHUNKS;
+constexpr int TILES_AT_ONCE = GENERAL ? 1 : STAGE_TILES;  // unrolling the general form would triple its build time
 constexpr int X_PADDING = 64;  // puts the two tokens that a quarter of a warp reads in different banks
 constexpr int X_STRIDE = 2 * STAGE_K + X_PADDING;
 
 struct Stage {
-  uint4 weights[PANELS][STAGE_TILES * VECTORS * 32];
-  float scales[PANELS][STAGE_K / 32][PANEL];  // of the groups that the stage has
+  uint4 weights[PANELS][STAGE_CHUNKS];
+  u8 scaling[PANELS][SCALING_BYTES];
 };
 
 struct Shared {
   Stage stages[STAGES];
   u8 x[RESIDENT_BYTES ? RESIDENT_BYTES : STAGES * TOKENS * X_STRIDE];
-  float warp_sums[2 * WARPS];
+  float team_scratch[TEAM_SCRATCH];
+  float x_scales[TOKENS];
 };
 
 // A piece's sums take the place of its last stage or, if no piece follows, of everything.
@@ -52,15 +53,14 @@ DEVICE int piece_count(const ProductArgs& a) { return a.column_blocks * a.splits
 struct Loader {
   static constexpr int PARTS = THREADS / PANELS;
   int index, tile, stop;
-  const u8* weights;
-  const float* scales;
+  const u8 *weights, *scaling;
 
   __device__ __forceinline__ void begin(const ProductArgs& a, int piece_index) {
     const Piece piece(a, index = piece_index);
     i64 panel = existing_panel(a, panel_in_slot(a, piece.column_block, threadIdx.x / PARTS, PANELS));
     tile = piece.first, stop = piece.stop;
     weights = a.weight.data + panel * a.weight.panel_bytes + threadIdx.x % PARTS * 16;
-    scales = a.weight.scales + panel * a.weight.groups * PANEL + threadIdx.x % 4 * 4;
+    scaling = a.weight.scaling.data + panel * a.weight.scaling.panel_bytes;
   }
 
   __device__ __forceinline__ bool has_more(const ProductArgs& a) const { return PERSISTENT ? index < piece_count(a) : tile < stop; }
@@ -71,41 +71,36 @@ struct Loader {
   }
 
   __device__ __forceinline__ void fetch_weights(const ProductArgs& a, Stage& stage) const {
-    int slot = threadIdx.x / PARTS, part = threadIdx.x % PARTS, vectors = (stop - tile) * VECTORS * 32;
+    int slot = threadIdx.x / PARTS, part = threadIdx.x % PARTS, chunks = (stop - tile) * TILE_CHUNKS;
     const u8* source = weights + (i64)tile * TILE_BYTES;
-    UNROLL for (int i = 0; i < STAGE_TILES * VECTORS * 32; i += PARTS)
-      if (i + part < vectors) copy_async(&stage.weights[slot][i + part], source + 16 * i, true);
-    int bits = a.group_bits;
-    if (SCALED && part / 4 <= (STAGE_K - 1) >> bits) {
-      int group = lesser((tile * TILE_K >> bits) + part / 4, (int)a.weight.groups - 1);
-      copy_async(&stage.scales[slot][part / 4][part % 4 * 4], scales + group * PANEL, true);
-    }
+    UNROLL for (int i = 0; i < STAGE_CHUNKS; i += PARTS)
+      if (i + PARTS <= STAGE_CHUNKS || i + part < STAGE_CHUNKS) copy_async(&stage.weights[slot][i + part], source + 16 * i, i + part < chunks);
+    fetch_scaling(a, stage.scaling[slot], scaling, tile, part);
   }
 
   __device__ __forceinline__ void fetch_x(const ProductArgs& a, u8* target) const {
     constexpr int CHUNKS = STAGE_K / 8;
     int chunk = threadIdx.x % CHUNKS, first = threadIdx.x / CHUNKS, col = tile * TILE_K + 8 * chunk;
     bool valid = col < (int)a.weight.k;
-    const u8* source = a.x + first * a.x_stride + (valid ? 2 * col : 0);
-    UNROLL for (int token = 0; token < TOKENS; token += THREADS / CHUNKS)
-      if (first + token < (int)a.m) copy_async(target + (first + token) * X_STRIDE + 16 * chunk, source + token * a.x_stride, valid);
+    const u8* source = a.x + (valid ? 2 * col : 0);
+    UNROLL for (int i = 0; i < TOKENS; i += THREADS / CHUNKS)
+      if (int token = first + i; token < (int)a.m)
+        copy_async(target + token * X_STRIDE + 16 * chunk, source + x_row(a, token) * a.x_stride, valid);
   }
 };
 
 // Asks L2 for the stages after those that the ring has room for, so that memory is busy while the block waits.
-DEVICE void prefetch_stages(const ProductArgs& a) {
+DEVICE void prefetch_stages(const ProductArgs& a, int first_piece) {
   if (threadIdx.x % WARPS) return;  // a warp's prefetches are issued one by one, so all the warps take some
   int each = ceil_div((int)a.split_tiles, STAGE_TILES);
   ROLLED for (int task = threadIdx.x / WARPS; task < a.prefetched_stages * PANELS; task += 32) {
-    int stage = STAGES - 1 + task / PANELS, index = blockIdx.x + stage / each * gridDim.x;
+    int stage = STAGES - 1 + task / PANELS, index = first_piece + stage / each * gridDim.x;
     const Piece piece(a, index);
     int tile = piece.first + stage % each * STAGE_TILES, tiles = lesser(piece.stop - tile, STAGE_TILES);
     if (index >= piece_count(a) || tiles <= 0) continue;
     i64 panel = existing_panel(a, panel_in_slot(a, piece.column_block, task % PANELS, PANELS));
     prefetch(a.weight.data + panel * a.weight.panel_bytes + (i64)tile * TILE_BYTES, tiles * TILE_BYTES);
-    int group = tile * TILE_K >> a.group_bits, groups = tiles * TILE_K >> a.group_bits;
-    groups = lesser(groups, (int)a.weight.groups - group);
-    if (SCALED && groups > 0) prefetch(a.weight.scales + (panel * a.weight.groups + group) * PANEL, groups * PANEL * 4);
+    prefetch_scaling(a, a.weight.scaling.data + panel * a.weight.scaling.panel_bytes, tile);
   }
 }
 
@@ -113,36 +108,18 @@ DEVICE int resident_stride(const ProductArgs& a) { return 2 * TILE_K * tile_coun
 
 DEVICE void fetch_all_x(const ProductArgs& a, Shared& shared) {
   int k = a.weight.k, padded_k = TILE_K * tile_count(a), stride = resident_stride(a);
-  if (a.norm.rows.data) return normalise(a.norm, a.m, k, padded_k, shared.x, stride, shared.warp_sums);
+  if (a.input.rows.data) {
+    const RowTeam team(a.m);
+    u8* target = team.row < a.m ? shared.x + team.row * stride : nullptr;
+    Input input = a.input;
+    if (!SCALED || BFLOAT) input.rescaled = input.rotated = false, input.rows.dtype = F32;  // so that the compiler knows
+    float scale = stage_row(input, lesser(team.row, (int)a.m - 1), team, target, DTYPE, padded_k, shared.team_scratch);
+    if (target && team.rank == 0) shared.x_scales[team.row] = scale;
+    return;
+  }
   ROLLED for (int token = 0; token < a.m; ++token)
     ROLLED for (int col = 8 * threadIdx.x; col < padded_k; col += 8 * THREADS)
       copy_async(shared.x + token * stride + 2 * col, a.x + token * a.x_stride + (col < k ? 2 * col : 0), col < k);
-}
-
-// One tile of the team's two panels, in runs of HALVES halves that share a scale. `x` is the lane's first chunk.
-template <int HALVES>
-DEVICE void accumulate(Totals& totals, const Stage& stage, int team, int tile, const u8* x, int group_bits) {
-  int lane = threadIdx.x % 32;
-  Tile tiles[2];
-  UNROLL for (int p = 0; p < 2; ++p)
-    UNROLL for (int v = 0; v < VECTORS; ++v) tiles[p].set(v, stage.weights[2 * team + p][(tile * VECTORS + v) * 32 + lane]);
-  UNROLL for (int first = 0; first < 2; first += HALVES) {
-    unsigned fragments[2][HALVES][2][4];
-    float scales[2][2];
-    UNROLL for (int p = 0; p < 2; ++p) {
-      UNROLL for (int h = 0; h < HALVES; ++h) weight_fragments(tiles[p], first + h, fragments[p][h]);
-      const float* group = stage.scales[2 * team + p][(tile * TILE_K + 32 * first) >> group_bits];
-      if (SCALED) scales[p][0] = group[lane / 4], scales[p][1] = group[lane / 4 + 8];
-    }
-    UNROLL for (int i = 0; i < OCTETS; ++i) {
-      float sums[2][4] = {};
-      UNROLL for (int h = 0; h < HALVES; ++h) {
-        uint4 chunk = *(const uint4*)(x + 8 * i * X_STRIDE + 64 * (first + h));
-        UNROLL for (int p = 0; p < 2; ++p) multiply_half(SCALED ? sums[p] : totals[p][i], fragments[p][h], chunk);
-      }
-      if (SCALED) UNROLL for (int p = 0; p < 2; ++p) add_scaled(totals[p][i], sums[p], scales[p]);
-    }
-  }
 }
 
 // A thread finishes one of a piece's columns, for every STEP-th token, a run of them at a time.
@@ -170,7 +147,7 @@ struct Finisher {
   }
 
   __device__ __forceinline__ float* partial(const ProductArgs& a, int split, int token) const {
-    return a.sums + (split * a.m + token) * a.weight.n + row;
+    return partial_sums(a, split, token) + row;
   }
 
   __device__ __forceinline__ float add_members(const Sums& sums, int token) const {
@@ -192,7 +169,7 @@ struct Finisher {
     }
     UNROLL for (int i = 0; i < RUN; ++i) {
       float partner = __shfl_xor_sync(ALL_LANES, totals[i], PANEL);
-      if (writes && first + i * STEP < m) column.finish(first + i * STEP, totals[i], partner, residuals[i]);
+      if (writes && first + i * STEP < m) column.finish(out_row(a, first + i * STEP), totals[i], partner, residuals[i]);
     }
   }
 
@@ -210,17 +187,24 @@ struct Finisher {
   }
 };
 
-// On Hopper a persistent block leaves half the registers to the next kernel's. Elsewhere that limit would spill.
-KERNEL __launch_bounds__(THREADS, PERSISTENT && __CUDA_ARCH__ == 900 ? 2 : 1) linear_stream(const ProductArgs a) {
+// On Hopper a block of few tokens leaves half the registers to the next kernel's. Elsewhere that limit would spill.
+KERNEL __launch_bounds__(THREADS, TOKENS <= 16 && __CUDA_ARCH__ == 900 ? 2 : 1) linear_stream(const ProductArgs given) {
   let_next_kernel_start();
+  ProductArgs a = given;
+  int first_piece = blockIdx.x;
+  if (is_routed(a)) {
+    wait_for_previous_kernel();  // which decides whose weights to read
+    first_piece = blockIdx.x % (unsigned)piece_count(a);
+    if (!narrow_to_batch(a, blockIdx.x / (unsigned)piece_count(a))) return;
+  }
   Shared& shared = *(Shared*)shared_memory();
   Loader loader;
-  loader.begin(a, blockIdx.x);
+  loader.begin(a, first_piece);
   Loader for_x = loader;
   ROLLED for (int slot = 0; slot < STAGES - 1 && loader.has_more(a); ++slot, loader.advance(a))
     loader.fetch_weights(a, shared.stages[slot]);
-  if (RESIDENT_BYTES && blockIdx.x == 0 && threadIdx.x == 0) prefetch_norm(a.norm, a.weight.k);
-  prefetch_stages(a);
+  if (RESIDENT_BYTES && blockIdx.x == 0 && threadIdx.x == 0) prefetch_norm(a.input);
+  prefetch_stages(a, first_piece);
   wait_for_previous_kernel();
   if (!for_x.has_more(a)) return;
 
@@ -232,12 +216,13 @@ KERNEL __launch_bounds__(THREADS, PERSISTENT && __CUDA_ARCH__ == 900 ? 2 : 1) li
     }
     commit_copies();
   }
+  if (a.x_scales && threadIdx.x < a.m) shared.x_scales[threadIdx.x] = a.x_scales[x_row(a, threadIdx.x)];
 
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32, team = warp % TEAMS, member = warp / TEAMS;
   // Tokens past the last give sums that are dropped. Resident x has no rows for them, so they repeat the last.
   const u8* lane_x = shared.x + lane % 4 * 16 + (RESIDENT_BYTES ? lesser(lane / 4, (int)a.m - 1) * resident_stride(a) : lane / 4 * X_STRIDE);
   int slot = STAGES - 1;  // of the stage that was multiplied last
-  ROLLED for (int index = blockIdx.x; index < piece_count(a); index += gridDim.x) {
+  ROLLED for (int index = first_piece; index < piece_count(a); index += gridDim.x) {
     const Piece piece(a, index);
     Finisher early(a, piece);  // compiled away if it is not used
     Totals totals = {};
@@ -252,13 +237,15 @@ KERNEL __launch_bounds__(THREADS, PERSISTENT && __CUDA_ARCH__ == 900 ? 2 : 1) li
       commit_copies();
       slot = slot == STAGES - 1 ? 0 : slot + 1;
       const u8* x = lane_x + (RESIDENT_BYTES ? 2 * TILE_K * first : slot * TOKENS * X_STRIDE);
-      UNROLL for (int i = 0; i < STAGE_TILES; i += MEMBERS) {
+      const Stage& stage = shared.stages[slot];
+      _Pragma("unroll TILES_AT_ONCE") for (int i = 0; i < STAGE_TILES; i += MEMBERS) {
         int tile = i + member;
         if (first + tile >= piece.stop) break;
-        if (SCALED && a.group_bits == 5) accumulate<1>(totals, shared.stages[slot], team, tile, x + 2 * TILE_K * tile, 5);
-        else accumulate<2>(totals, shared.stages[slot], team, tile, x + 2 * TILE_K * tile, a.group_bits);
+        auto x_chunk = [&](int octet, int half) { return *(const uint4*)(x + 2 * TILE_K * tile + 8 * octet * X_STRIDE + 64 * half); };
+        accumulate_tile(a, totals, stage.weights + 2 * team, stage.scaling + 2 * team, tile, a.m, x_chunk);
       }
     }
+    if (a.x_scales || (RESIDENT_BYTES && a.input.rescaled)) scale_tokens(totals, [&](int token) { return shared.x_scales[token]; });
 
     __syncthreads();  // all are done with the stage that the sums overwrite
     Sums& sums = *(Sums*)&shared.stages[PERSISTENT ? slot : 0];

@@ -26,12 +26,12 @@ DEVICE float find_extreme(const QuantizeArgs& a, const Group& g) {
 }
 
 // The least-squares scale of the trial codes q that fit best: those with the largest (u.q)^2 / q.q.
-DEVICE float search_scale(const QuantizeArgs& a, const Group& g, float extreme) {
+DEVICE float search_scale(const QuantizeArgs& a, const Group& g, float extreme, float top) {
   float best = 0, fit = 0;
   for (int trial = 0; trial < a.n_trials; ++trial) {
     float uq = 0, qq = 0;
     for (i64 i = g.lane; i < g.count; i += PANEL) {
-      float u = element(a, g, i) / extreme, q = rintf(lesser(greater(u * a.trials[trial], -8.f), 7.f));
+      float u = element(a, g, i) / extreme, q = rintf(lesser(greater(u * a.trials[trial], -top - 1), top));
       uq += u * q;
       qq += q * q;
     }
@@ -49,20 +49,13 @@ DEVICE int code_of(const QuantizeArgs& a, float w, float scale, float top) {
 KERNEL __launch_bounds__(THREADS) quantize(const QuantizeArgs a) {
   i64 index = thread_index() / PANEL, row = index / a.groups, start = index % a.groups * a.group;
   Group g{row, start, row < a.n ? lesser(a.group, a.k - start) : 0, (int)(threadIdx.x % PANEL)};
-  float top = a.bits == 8 ? 127.f : 7.f, extreme = find_extreme(a, g), scale = fabsf(extreme) / top;
+  float top = (1 << (a.bits - 1)) - 1, extreme = find_extreme(a, g), scale = fabsf(extreme) / top;
   if (a.rule == SEARCH) {
-    float found = search_scale(a, g, extreme);
+    float found = search_scale(a, g, extreme, top);
     if (fabsf(extreme) > 0) scale = found;
   }
   if (a.scale_dtype != F32) scale = widen(narrow(scale, a.scale_dtype), a.scale_dtype);
   if (g.count > 0 && g.lane == 0) a.scales[index] = scale;
-
-  i64 first_byte = row * ((a.k * a.bits + 7) / 8) + start * a.bits / 8;
-  for (i64 i = g.lane; i - g.lane < a.group; i += PANEL) {
-    int code = fabsf(scale) < INFINITE ? code_of(a, element(a, g, i), scale, top) : 0;
-    int next = __shfl_xor_sync(ALL_LANES, code, 1);
-    if (i >= g.count) continue;
-    if (a.bits == 8) a.codes[first_byte + i] = code;
-    else if (i % 2 == 0) a.codes[first_byte + i / 2] = (code & 15) | (next & 15) << 4;
-  }
+  for (i64 i = g.lane; i < g.count; i += PANEL)
+    a.codes[row * a.k + start + i] = fabsf(scale) < INFINITE ? code_of(a, element(a, g, i), scale, top) : 0;
 }

@@ -106,6 +106,8 @@ def _entry(kernel):
         same += f" && std::is_same_v<decltype(Args().{name}), {C_TYPES[kind]}>"
         lines.append(f'static_assert({same}, "the record and the struct differ at {name}");')
     lines.append(f'extern "C" const int argument_bytes = sizeof(Args), threads = {kernel.threads};')
+    tables = [index for index, (name, _) in enumerate(slots) if name.endswith("addresses")]
+    lines.append(f'extern "C" const int table_slot = {tables[0] if tables else -1};')
     start = "machine::start_early();" if kernel.starts_early else ""
     call = f"Args a; memcpy(&a, bytes, sizeof a); {start} {kernel.name}(a);"
     lines.append(

@@ -44,7 +44,10 @@ class Emulated:
         return ctypes.c_int.in_dll(self._library, name).value
 
     def work(self, grid, block, shared_bytes, parameters):
-        """It may touch only live allocations, on its own GPU, that its arguments point into."""
+        """It may touch only live allocations, on its own GPU, that its arguments point into.
+
+        One argument may be a table of addresses, which must be complete, as the weights that it lists are.
+        """
         blocks, threads = grid[0], block[0]
         if self.device != streams.thread.device or not streams.thread.has_context:
             raise streams.fault(f"{self.name} was launched while its GPU was not current")
@@ -54,7 +57,11 @@ class Emulated:
                 f"{self.name}: illegal launch of {blocks} x {threads} with {shared_bytes} shared bytes"
             )
         packed = ctypes.string_at(parameters[0], self._constant("argument_bytes"))
-        allocations = memory.touched(memoryview(packed).cast("q"))
+        words = memoryview(packed).cast("q").tolist()
+        if (slot := self._constant("table_slot")) >= 0:
+            for table in memory.touched([words[slot]]):
+                words += memoryview(ctypes.string_at(words[slot], table.stop - words[slot])).cast("q")
+        allocations = memory.touched(words)
 
         def run():
             bounds = np.array([(a.start, a.stop) for a in allocations], np.int64)

@@ -22,7 +22,7 @@ from octavo.core.cpu.simd import (
 )
 from octavo.core.cpu.target import HAS_HALF
 from octavo.core.cpu.vmath import INFINITY_BITS, MAGNITUDE, magnitude_bits
-from octavo.core.dtypes import BF16, F16, F32, F64, I8
+from octavo.core.dtypes import BF16, F16, F32, F64, I8, U8
 from octavo.core.records import Matrix
 
 BUFFER_BYTES = 8 * PANEL
@@ -78,6 +78,8 @@ def load_floats(at: Pointer, stride: int, cols: Const, dtype: Const) -> Tile:
         return astype(load_panels(cast(at, float64), stride >> 3, cols), float32)
     if dtype == I8:
         return astype(astype(load_panels(cast(at, int8), stride, cols), int32), float32)
+    if dtype == U8:
+        return astype(astype(load_panels(cast(at, uint8), stride, cols), int32), float32)
     return widen(load_panels(cast(at, uint16), stride >> 1, cols), dtype)
 
 

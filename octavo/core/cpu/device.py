@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.core.cpu.memory import address, aligned_zeros, lasting_zeros
+from octavo.core.cpu.memory import CACHE_LINE, address, aligned_zeros, lasting_zeros
 from octavo.core.device import Device, Program, Shape, Slot, Step, Stream
 from octavo.core.forking import LOADING
 
@@ -27,6 +27,10 @@ class Cpu(Device):
 
     def zeros(self, shape: Shape, dtype: Any) -> np.ndarray:
         return aligned_zeros(shape, dtype)
+
+    def scratch(self, size: int) -> np.ndarray:
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        return memory[-address(memory) % CACHE_LINE :][:size]
 
     def lasting(self, shape: Shape, dtype: Any) -> np.ndarray:
         return lasting_zeros(shape, dtype)

@@ -27,7 +27,7 @@ from numba.extending import register_jitable
 from octavo.core import cache, sources
 from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.pointers import cast, record_reader
-from octavo.core.cpu.target import CPU_NAME, FEATURES, TRIPLE
+from octavo.core.cpu.target import CPU_NAME, FEATURES, HAS_AMX, TRIPLE
 from octavo.core.forking import hold_across_fork
 
 hold_across_fork(global_compiler_lock)
@@ -102,6 +102,7 @@ def native(name: str, source: Callable[..., None], body: Callable[..., None] | N
         TRIPLE,
         CPU_NAME,
         sorted(FEATURES),
+        HAS_AMX,
     )
     digest = sources.digest(Path(inspect.getfile(body or source)))
     entry = cache.entry_name("cpu", name, (target, os.environ.get("NUMBA_OPT")), digest)

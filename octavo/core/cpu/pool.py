@@ -80,6 +80,7 @@ class Pool:
         board = _new_board(workers)
         board[WORKERS] = workers  # all of them are woken, however far the loop below gets
         self.size = workers
+        self._board = board  # kept, since callers still use it after the workers have been stopped at exit
         self.board = address(board)
         threads: list[threading.Thread] = []
         serve = compiled(scheduler.serve)

@@ -32,8 +32,8 @@ class Step(NamedTuple):
 
 class _Caller(threading.local):
     def __init__(self) -> None:
-        self._memory = aligned_zeros((SCRATCH_BYTES,), np.uint8)
-        self.scratch = address(self._memory)
+        memory = aligned_zeros((SCRATCH_BYTES,), np.uint8)
+        self.scratch = memory, address(memory)
 
 
 _caller = _Caller()
@@ -84,4 +84,6 @@ class StepTable:
 
     def run(self) -> None:
         pool = current_pool() if self._parallel else None
-        self._lead(pool.board if pool else 0, self._table, _caller.scratch)
+        # At exit, Python frees a daemon thread's `threading.local` while its kernel runs, but not its frames.
+        _memory, scratch = _caller.scratch
+        self._lead(pool.board if pool else 0, self._table, scratch)

@@ -18,7 +18,7 @@ using u16 = unsigned short;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-enum Code { F32, F16, BF16, F64, I8, I4, BOOL };
+enum Code { F32, F16, BF16, F64, I8, I4, BOOL, U8, I5, I6, T4 };
 
 struct Matrix {
   u8* data;

@@ -3,20 +3,20 @@
 #pragma once
 #include "common.cuh"
 
-// Byte INDEX of a word of codes stored as q + 128.
-DEVICE float byte_to_float(unsigned word, int index) {
-  return __uint_as_float(__byte_perm(word, 0x4B000000u, 0x7440 + index)) - (8388608.f + 128.f);
+// Byte `index` of a word of codes stored as q + `bias`.
+DEVICE float byte_to_float(unsigned word, int index, int bias = 128) {
+  return __uint_as_float(__byte_perm(word, 0x4B000000u, 0x7440 + index)) - (8388608.f + bias);
 }
 
 #if __CUDA_ARCH__ >= 800
 
 // Bytes LOW and HIGH of such a word.
 template <bool BFLOAT, int LOW, int HIGH>
-DEVICE unsigned bytes_to_pair(unsigned word) {
+DEVICE unsigned bytes_to_pair(unsigned word, int bias = 128) {
   if constexpr (BFLOAT)  // 7 bits of mantissa cannot hold a byte, so go through float32 and keep the top halves
-    return __byte_perm(__float_as_uint(byte_to_float(word, LOW)), __float_as_uint(byte_to_float(word, HIGH)), 0x7632);
+    return __byte_perm(__float_as_uint(byte_to_float(word, LOW, bias)), __float_as_uint(byte_to_float(word, HIGH, bias)), 0x7632);
   else
-    return add_pairs<false>(__byte_perm(word, 0x64646464u, 0x4040 + LOW + (HIGH << 8)), 0xE480E480u);  // -1152
+    return add_pairs<false>(__byte_perm(word, 0x64646464u, 0x4040 + LOW + (HIGH << 8)), (0xE400u + bias) * 0x10001u);  // -1024 - bias
 }
 
 // Nibbles `index` and `index` + 4 of a word of codes stored as q + 8.

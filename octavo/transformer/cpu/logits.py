@@ -1,9 +1,10 @@
-"""Editing and rating rows of logits. A task is a row."""
+"""Capping, editing and rating rows of logits. A task is a row, or for the cap a panel."""
 
 import math
 
 from numba import float32, float64
 
+from octavo.core.arithmetic import ceil_div
 from octavo.core.cpu.jit import Const, Kernel, function, inline
 from octavo.core.cpu.pointers import Pointer, cast, local
 from octavo.core.cpu.simd import (
@@ -19,8 +20,12 @@ from octavo.core.cpu.simd import (
     where,
 )
 from octavo.core.cpu.threads import Step
-from octavo.core.cpu.vmath import exp
-from octavo.transformer.args import EDIT_WORDS, EditArgs, RatingArgs
+from octavo.core.cpu.vmath import exp, tanh
+from octavo.transformer.args import EDIT_WORDS, CapArgs, EditArgs, RatingArgs
+
+
+def cap(args: CapArgs) -> list[Step]:
+    return [Step(cap_panels[0], args, ceil_div(args.size, PANEL), least=512)]
 
 
 def edit(args: EditArgs) -> list[Step]:
@@ -44,6 +49,19 @@ def panel_of(logits: Pointer, width: int, start: int) -> Tile:
 
 
 @Kernel
+def cap_panels(a: CapArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
+    tail = cast(scratch, float32)
+    for start in range(first * PANEL, last * PANEL, PANEL):
+        capped = tanh(panel_of(a.logits, a.size, start) / a.cap) * a.cap
+        if start + PANEL <= a.size:
+            store(a.logits + start, capped)
+        else:
+            store(tail, capped)
+            for i in range(a.size - start):
+                a.logits[start + i] = tail[i]
+
+
+@Kernel
 def edit_rows(a: EditArgs, first: int, last: int, scratch: Pointer, variant: Const) -> None:
     for row in range(first, last):
         logits = a.logits + row * a.width
@@ -59,7 +77,7 @@ def edit_rows(a: EditArgs, first: int, last: int, scratch: Pointer, variant: Con
 
 
 @function
-def _keep_likeliest(logits: Pointer, width: int, top: int, pairs: Pointer) -> None:
+def keep_likeliest(logits: Pointer, width: int, top: int, pairs: Pointer) -> None:
     """Fill `top` pairs of an id and its logit, in rank order, by insertion."""
     values = cast(pairs, float32) + 1
     kept = 0
@@ -98,4 +116,4 @@ def rate_rows(a: RatingArgs, first: int, last: int, scratch: Pointer, variant: C
         out[2] = a.tokens[row]
         reals[3] = logits[max(a.tokens[row], 0)]
         if a.top:
-            _keep_likeliest(logits, a.width, a.top, out + 4)
+            keep_likeliest(logits, a.width, a.top, out + 4)

@@ -2,19 +2,20 @@
 
 from octavo.core.cuda.launch import Kernel, Launch
 from octavo.core.device import Device
-from octavo.quant.cuda.product import with_norm
-from octavo.quant.cuda.product_kernels import InputNorm
-from octavo.transformer.args import COPY, LAYER, NormArgs
+from octavo.quant.cuda.args import InputNorm
+from octavo.quant.cuda.staging import with_norm
+from octavo.transformer.args import COPY, NormArgs
 from octavo.transformer.cuda.choice import CHOICE_KERNELS, choose
-from octavo.transformer.cuda.logits import LOGITS_KERNELS, edit, rate
+from octavo.transformer.cuda.logits import LOGITS_KERNELS, cap, edit, rate
+from octavo.transformer.cuda.routing import ROUTE, route
 
 _NARROW_NORM, _WIDE_NORM = (
     Kernel("transformer", "norm_rows", NormArgs, threads, threads // 4, starts_early=True)
     for threads in (64, 512)
 )
-KERNELS = [_NARROW_NORM, _WIDE_NORM, *CHOICE_KERNELS, *LOGITS_KERNELS]
+KERNELS = [_NARROW_NORM, _WIDE_NORM, *CHOICE_KERNELS, *LOGITS_KERNELS, ROUTE]
 
-__all__ = ["KERNELS", "choose", "edit", "norm", "norm_before", "rate"]
+__all__ = ["KERNELS", "cap", "choose", "edit", "norm", "norm_before", "rate", "route"]
 
 
 def norm(args: NormArgs) -> list[Launch]:
@@ -23,10 +24,9 @@ def norm(args: NormArgs) -> list[Launch]:
 
 
 def norm_before(device: Device, args: NormArgs, product: list[Launch]) -> list[Launch]:
-    """A norm of whole rows, and the product that alone reads its result: one kernel, if rows are few."""
+    """A norm of whole rows, and the products that alone read its result. They apply it, if all can."""
     fused = None
-    if args.kind != COPY:
-        fused = with_norm(
-            device, product, InputNorm(args.x, args.weight, args.bias, args.eps, args.kind == LAYER)
-        )
+    if args.kind != COPY and args.residual.data is None:
+        given = InputNorm(args.kind, args.weight, args.bias, args.eps)
+        fused = with_norm(device, product, args.x, given, args.out.data)
     return fused or norm(args) + product

@@ -5,7 +5,7 @@
 enum Kind { COPY, RMS, LAYER };
 
 struct NormArgs {
-  Matrix x, out, weight, bias;
+  Matrix x, out, weight, bias, residual;
   int* picks;
   i64 rows, sections, width, kind;
   alignas(8) float eps;

@@ -44,6 +44,10 @@ KERNEL __launch_bounds__(THREADS, 2) norm_rows(const NormArgs a) {
       load_run(given, a, a.bias, 0, 0, first);
       UNROLL for (int i = 0; i < AT_ONCE; ++i) y[i] += given[i];
     }
+    if (a.residual.data) {
+      load_run(given, a, a.residual, target, col, first);
+      UNROLL for (int i = 0; i < AT_ONCE; ++i) y[i] += given[i];
+    }
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       if (first + i * THREADS < a.width) store(a.out, target, col + first + i * THREADS, y[i]);
   }

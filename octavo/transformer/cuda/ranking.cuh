@@ -3,6 +3,7 @@
 #include "common.cuh"
 
 constexpr i64 LAST_INDEX = 0x7FFFFFFF;
+constexpr i64 ABOVE_ALL = 0x7FFFFFFFFFFFFFFFll;  // no rank reaches it
 
 // An integer that orders as the floats do.
 DEVICE unsigned key_of(float logit) {

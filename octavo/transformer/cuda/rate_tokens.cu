@@ -4,7 +4,6 @@
 #include "ranking.cuh"
 
 constexpr int RUN = 8;  // loads that a thread has in flight
-constexpr i64 ABOVE_ALL = 0x7FFFFFFFFFFFFFFFll;
 
 struct RatingArgs {
   float* logits;

@@ -1,0 +1,1 @@
+"""Testing the Arm kernels on another kind of machine: `make test-arm`."""
