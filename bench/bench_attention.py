@@ -14,6 +14,7 @@ import octavo as ov
 from bench import ceiling
 from bench.conftest import CEILING, OURS, assert_close
 from octavo.attention.cache import rows_of
+from tests.models import mean_kl
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -162,16 +163,14 @@ def bench_int8_cache_model(race, models):
 
 
 def bench_int8_cache_accuracy(record, models):
-    loaded, prompt = models
+    """With 16-bit activations. 8-bit ones round anew after any change, which would hide the cache's error."""
+    _, prompt = models
 
-    def mean_kl():
-        logs = {
-            name: torch.from_numpy(model.logits(prompt)).log_softmax(-1) for name, model in loaded.items()
-        }
-        truth = logs["float16 cache"]
-        return {OURS: float((truth.exp() * (truth - logs[OURS])).sum(-1).mean())}
+    def logits(name):
+        return ov.load_model(SMOL, kv_dtype=CACHES[name][0], precision="fast").logits(prompt)
 
-    record("int8 cache", "SmolLM2-135M, mean KL from the float16 cache over 2048 tokens", mean_kl)
+    row = 'SmolLM2-135M at "fast", mean KL from the float16 cache over 2048 tokens'
+    record("int8 cache", row, lambda: {OURS: mean_kl(logits("float16 cache"), logits(OURS))})
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["tokens first", "heads first"])

@@ -1,7 +1,11 @@
 """`linear` beside NumPy, PyTorch and ONNX Runtime. Below m = 512, each contender rotates through 256 MB."""
 
+import json
+import os
+import subprocess
+import sys
 import timeit
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import onnx
@@ -12,6 +16,7 @@ import torch
 import octavo as ov
 from bench import ceiling
 from bench.conftest import CEILING, OURS, assert_close
+from octavo.core.cpu.target import instruction_set
 from octavo.formats import to_matmul_nbits
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (1536, 576)]
@@ -122,21 +127,96 @@ def bench_many_rows(race, rng, m):
     )
 
 
-def bench_int4(race, rng):
-    w, x = rng.standard_normal((4096, 4096), np.float32), rng.standard_normal((1, 4096), np.float32)
-    int4, int8 = ([ov.quantize(w, bits, 64) for _ in range(copies(w.size * bits // 8))] for bits in (4, 8))
-    contenders = {
-        OURS: (lambda: [ov.linear(x, qw) for qw in int4], len(int4) * w.size / 1e9),
-        "int8": (lambda: [ov.linear(x, qw) for qw in int8], len(int8) * w.size / 1e9),
-    }
+def rotated(w, bits):
+    """The format that models get."""
+    return ov.quantize(w, bits, 64, scale_dtype="float16", rotate=True)
+
+
+def onnx_contenders(w, bits, x, count, work):
+    contenders = {}
     for size in (64, 128):
-        session = nbits_session(ov.quantize(w, 4, size), len(int4))
-        assert_close(session.run(None, {"x": x})[0], x @ ov.quantize(w, 4, size).T, 0.02)
-        contenders[f"ONNX Runtime | blocks of {size}"] = (
-            lambda s=session: s.run(None, {"x": x}),
-            len(int4) * w.size / 1e9,
-        )
-    race("int4", "4096 x 4096, m = 1", contenders, rounds=21)
+        plain = ov.quantize(w, bits, size)
+        session = nbits_session(plain, count)
+        assert_close(session.run(None, {"x": x})[0], x @ plain.T, 0.02)
+        contenders[f"ONNX Runtime | blocks of {size}"] = (partial(session.run, None, {"x": x}), work)
+    return contenders
+
+
+@pytest.mark.parametrize("bits", [8, 6, 5, 4])
+def bench_widths(race, rng, bits):
+    w = rng.standard_normal((4096, 4096), np.float32)
+    x = rng.standard_normal((1, 4096), np.float32)
+    first = rotated(w, bits)
+    assert_close(ov.linear(x, first, precision="int8"), x @ ov.dequantize(first).T, 0.02)
+    held = [first[:] for _ in range(copies(first.nbytes))]
+    work = len(held) * w.size / 1e9
+    contenders = {OURS: (lambda: [ov.linear(x, qw, precision="int8") for qw in held], work)}
+    if bits in (4, 8):
+        contenders |= onnx_contenders(w, bits, x, len(held), work)
+    contenders |= ceiling.contenders(CEILING, 1e9 * first.nbytes / w.size)
+    race("widths", f"{bits} bits", contenders, rounds=21)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def bench_byte_activations(race, rng, bits):
+    w = rng.standard_normal((4096, 4096), np.float32)
+    x = rng.standard_normal((512, 4096), np.float32)
+    ours = rotated(w, bits)
+    plain = ov.quantize(w, bits, 64)
+    assert_close(ov.linear(x, ours, precision="int8"), x @ ov.dequantize(ours).T, 0.02)
+    work = 2 * len(x) * w.size / 1e9
+    contenders = {
+        OURS: (partial(ov.linear, x, ours, precision="int8"), work),
+        '"fast"': (partial(ov.linear, x, plain), work),
+    }
+    if "NUMBA_CPU_NAME" not in os.environ:  # ONNX Runtime uses all that the host has
+        contenders |= onnx_contenders(w, bits, x, 1, work)
+    race("byte activations", f"{bits} bits, {instruction_set()}", contenders, rounds=15)
+
+
+@pytest.mark.skipif(not instruction_set().startswith("AVX-512"), reason="AVX2 is not a narrower target here")
+def bench_byte_activations_on_avx2(benchmark, tmp_path):
+    """Numba chooses its target when it is imported, so the 4-bit race runs again in another process."""
+    results = tmp_path / "results.json"
+    chosen = f"{__file__}::bench_byte_activations[4]"
+    command = [sys.executable, "-m", "pytest", chosen, f"--benchmark-json={results}"]
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    benchmark.pedantic(partial(subprocess.run, command, env=os.environ | target, check=True))
+    benchmark.extra_info.update(json.loads(results.read_text())["benchmarks"][0]["extra_info"])
+
+
+@pytest.fixture(scope="module", params=[8, 4])
+def experts(request):
+    first = rotated(np.random.default_rng(0).standard_normal((1536, 2048), np.float32), request.param)
+    return [first[:] for _ in range(128)]
+
+
+def bench_experts_for_one_token(race, rng, experts):
+    """The calls of a round choose each expert once."""
+    x = rng.standard_normal((1, 2048), np.float32)
+    gates = np.full((1, 8), 1 / 8, np.float32)
+    choices = rng.permutation(128).reshape(16, 1, 8)
+
+    def run():
+        return [ov.grouped_linear(x, experts, chosen, gates=gates, precision="int8") for chosen in choices]
+
+    assert_close(run()[0], x @ ov.dequantize(experts[0]).T, 0.02)
+    contenders = {OURS: (run, 16), **ceiling.contenders(CEILING, 8 * experts[0].nbytes)}
+    race("experts", f"{experts[0].bits} bits, one token, calls/s", contenders, rounds=21)
+
+
+def bench_experts_for_many_tokens(race, rng, experts):
+    x = rng.standard_normal((512, 2048), np.float32)
+    gates = np.full((512, 8), 1 / 8, np.float32)
+    chosen = rng.permuted(np.tile(np.arange(128), (512, 1)), axis=1)[:, :8]
+    run = partial(ov.grouped_linear, x, experts, chosen, gates=gates, precision="int8")
+    assert_close(run(), x @ ov.dequantize(experts[0]).T, 0.02)
+    work = 2 * chosen.size * 1536 * 2048 / 1e9
+    contenders = {
+        OURS: (run, work),
+        "`linear`, m = 32": (lambda: [ov.linear(x[:32], qw, precision="int8") for qw in experts], work),
+    }
+    race("experts", f"{experts[0].bits} bits, 512 tokens, GFLOP/s", contenders, rounds=15)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -11,20 +11,21 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 from huggingface_hub import snapshot_download
 
 import octavo as ov
 from bench import ceiling, peers
+from bench.accuracy import LARGER, budget_folder
 from bench.conftest import CEILING, OURS, settle
+from bench.gguf_files import gguf_file
+from tests.models import mean_kl
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
 ROUNDS = 9
 
 
-def llama_cpp_engines(folder, scratch):
-    path = peers.write_gguf(folder, scratch / "model.gguf")
+def llama_cpp_engines(path):
     return {
         f"llama.cpp | flash attention {'on' if flash else 'off'}": peers.Isolated(peers.LlamaCpp, path, flash)
         for flash in (True, False)
@@ -47,35 +48,32 @@ def engines(smol, tmp_path_factory):
     yield from closing(
         {
             OURS: peers.Isolated(peers.Octavo, smol),
-            f"{OURS}, int4": peers.Isolated(peers.Octavo, smol, bits=4),
-            **llama_cpp_engines(smol, tmp_path_factory.mktemp("gguf")),
+            **llama_cpp_engines(gguf_file(SMOL, "Q8_0")),
             "CTranslate2": peers.Isolated(peers.CTranslate2, SMOL, tmp_path_factory.mktemp("ctranslate2")),
             "transformers": peers.Isolated(peers.Transformers, smol),
         }
     )
 
 
-@pytest.fixture
-def scratch(tmp_path):
-    """For files of several gigabytes, which pytest would keep."""
-    yield tmp_path
-    shutil.rmtree(tmp_path)
+def calibrated(name, budget):
+    """The folder of a model with a budget. Making it takes minutes, so it is kept."""
+    folder = budget_folder(name, budget)
+    if not folder.exists():
+        ov.Executor(ov.load_model(name, budget=budget)).save(folder)
+    return folder
 
 
 def bench_accuracy(record, smol, engines):
     ids = ov.load_model(smol).encode((ROOT / "tests/data/reference.txt").read_text())[:512]
 
-    def mean_kl():
-        logs = {
-            name: torch.tensor(engine.call(peers.logits, ids)).double().log_softmax(-1)
-            for name, engine in engines.items()
-        }
-        truth = logs.pop("transformers")
-        found = {name: float((truth.exp() * (truth - log)).sum(-1).mean()) for name, log in logs.items()}
+    def measure():
+        logits = {name: engine.call(peers.logits, ids) for name, engine in engines.items()}
+        truth = logits.pop("transformers")
+        found = {name: mean_kl(truth, theirs) for name, theirs in logits.items()}
         assert max(found.values()) < 1, "an engine is not running the model"
         return found
 
-    record("accuracy", "SmolLM2-135M", mean_kl)
+    record("accuracy", "SmolLM2-135M", measure)
 
 
 def race_engines(race, table, row, engines, contenders, rounds=ROUNDS):
@@ -105,10 +103,11 @@ def bench_decode_after_2048_tokens(race, engines, rng):
 
 
 @pytest.fixture
-def engines_int8_cache(smol, scratch):
+def engines_int8_cache(smol):
     """llama.cpp is shown at the better of its float16 and its 8-bit cache."""
-    theirs = llama_cpp_engines(smol, scratch)
-    theirs["llama.cpp | Q8_0 cache"] = peers.Isolated(peers.LlamaCpp, scratch / "model.gguf", True, True)
+    path = gguf_file(SMOL, "Q8_0")
+    theirs = llama_cpp_engines(path)
+    theirs["llama.cpp | Q8_0 cache"] = peers.Isolated(peers.LlamaCpp, path, True, True)
     yield from closing({OURS: peers.Isolated(peers.Octavo, smol, kv_dtype="int8"), **theirs})
 
 
@@ -117,23 +116,35 @@ def bench_decode_from_an_int8_cache(race, engines_int8_cache, rng):
     race_decode(race, "SmolLM2-135M, after 2048 tokens, int8 cache", engines_int8_cache, prompt, 12)
 
 
-def bench_prefill(race, engines, rng):
+def race_prefill(race, row, engines, rng, rounds):
     prompt = rng.integers(100, 40000, 512).tolist()
     contenders = {
         name: (partial(engine.call, peers.begin, prompt, 1), 512) for name, engine in engines.items()
     }
-    race_engines(race, "prefill", "SmolLM2-135M, 512 tokens", engines, contenders, 7)
+    race_engines(race, "prefill", f"{row}, 512 tokens", engines, contenders, rounds)
 
 
-@pytest.fixture
-def engines_1b(scratch):
-    folder = peers.synthetic_llama(scratch / "model", width=2048, layers=16, heads=32, kv_heads=8, inner=8192)
-    yield from closing({OURS: peers.Isolated(peers.Octavo, folder), **llama_cpp_engines(folder, scratch)})
+def bench_prefill(race, engines, rng):
+    race_prefill(race, "SmolLM2-135M", engines, rng, 7)
 
 
-def bench_decode_1b(race, engines_1b):
-    os.sync()
-    race_decode(race, "synthetic 1.2B Llama", engines_1b, [100], 6)
+@pytest.fixture(scope="module", params=[None, 4.9], ids=["default", "budget"])
+def larger(request):
+    """A row's name, and the 1.7B model beside llama.cpp's type of about the same size."""
+    budget = request.param
+    recipe = "Q4_K_M" if budget else "Q8_0"
+    ours = peers.Isolated(peers.Octavo, calibrated(LARGER, budget) if budget else LARGER)
+    row = f"SmolLM2-1.7B, budget {budget} beside {recipe}" if budget else "SmolLM2-1.7B"
+    for engines in closing({OURS: ours, **llama_cpp_engines(gguf_file(LARGER, recipe))}):
+        yield row, engines
+
+
+def bench_larger_decode(race, larger):
+    race_decode(race, *larger, [100], 8)
+
+
+def bench_larger_prefill(race, larger, rng):
+    race_prefill(race, *larger, rng, 3)
 
 
 def bench_queued_requests(race, smol):
@@ -215,18 +226,13 @@ main()
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    """(tokens/s, peak MB) for each round, of a 3.2B model on two ranks of one thread and one rank of two."""
-    folder = peers.synthetic_llama(
-        tmp_path_factory.mktemp("3b"), width=3072, layers=28, heads=24, kv_heads=8, inner=8192
-    )
-    os.sync()
+def ranks():
+    """(tokens/s, peak MB) for each round, on two ranks of one thread and on one rank of two."""
     mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     with ExitStack() as stack:
-        stack.callback(shutil.rmtree, folder)
         jobs = {}
         for name, count, launcher in ((OURS, 2, [mpiexec, "-n", "2"]), ("alone", 1, [])):
-            command = [*launcher, sys.executable, "-m", "bench.processes", folder, str(count)]
+            command = [*launcher, sys.executable, "-m", "bench.processes", LARGER, str(count)]
             environment = {**os.environ, "OCTAVO_NUM_THREADS": str(2 // count)}
             jobs[name] = stack.enter_context(
                 subprocess.Popen(
@@ -245,13 +251,13 @@ def ranks(tmp_path_factory):
 
 def bench_two_ranks(record, ranks):
     rounds = iter(ranks)
-    row = "3.2B Llama, 2 ranks of 1 thread against 1 rank of 2"
+    row = "SmolLM2-1.7B, 2 ranks of 1 thread against 1 rank of 2"
     record("serving", row, lambda: {name: rate for name, (rate, _) in next(rounds).items()}, len(ranks))
 
 
 def bench_memory_of_two_ranks(record, ranks):
     record(
         "memory",
-        "3.2B Llama, the larger of 2 ranks",
+        "SmolLM2-1.7B, the larger of 2 ranks",
         lambda: {name: peak for name, (_, peak) in ranks[-1].items()},
     )

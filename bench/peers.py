@@ -1,102 +1,18 @@
 """Whole-model peers behind one interface, and the checkpoints that they need."""
 
-import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
-from pathlib import Path
 from types import SimpleNamespace
 
-import gguf
 import llama_cpp
-import ml_dtypes
 import numpy as np
 import torch
 import transformers
-from safetensors import safe_open
-from safetensors.numpy import save_file
 
 import octavo as ov
 
 CONTEXT = 4096
-GGUF_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "model.layers": "blk",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
-    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
-}
-
-
-def synthetic_llama(folder, width, layers, heads, kv_heads, inner, vocab=128256):
-    """Random bfloat16 weights in the shape of a real model, a file for each layer."""
-    folder.mkdir(exist_ok=True)
-    noise = (np.random.default_rng(0).standard_normal(1_000_003) * 0.02).astype(ml_dtypes.bfloat16)
-    kv = width // heads * kv_heads
-    layer = {
-        **{f"self_attn.{x}_proj": (n, width) for x, n in zip("qkvo", (width, kv, kv, width), strict=True)},
-        **{"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)},
-        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (width,)),
-    }
-    files = [{"embed_tokens": (vocab, width), "norm": (width,)}]
-    files += [{f"layers.{i}.{name}": shape for name, shape in layer.items()} for i in range(layers)]
-    index = {}
-    for i, shapes in enumerate(files):
-        tensors = {
-            f"model.{name}.weight": np.resize(noise, s) if len(s) == 2 else np.ones(s, noise.dtype)
-            for name, s in shapes.items()
-        }
-        save_file(tensors, folder / f"{i}.safetensors")
-        index |= dict.fromkeys(tensors, f"{i}.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    config = transformers.LlamaConfig(
-        vocab_size=vocab,
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        max_position_embeddings=CONTEXT,
-        tie_word_embeddings=True,
-    )
-    config.save_pretrained(folder)
-    return folder
-
-
-def write_gguf(folder, path):
-    """A Llama checkpoint with a tied head as Q8_0, without a tokenizer."""
-    c, writer = transformers.AutoConfig.from_pretrained(folder), gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(c.max_position_embeddings)
-    writer.add_embedding_length(c.hidden_size)
-    writer.add_block_count(c.num_hidden_layers)
-    writer.add_feed_forward_length(c.intermediate_size)
-    writer.add_head_count(c.num_attention_heads)
-    writer.add_head_count_kv(c.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(c.rms_norm_eps)
-    writer.add_rope_freq_base(c.rope_parameters["rope_theta"])
-    writer.add_vocab_size(c.vocab_size)
-    writer.add_tokenizer_model("none")
-    for shard in sorted(Path(folder).glob("*.safetensors")):
-        with safe_open(shard, "np") as file:
-            for name in file.keys():  # noqa: SIM118
-                w = file.get_tensor(name)
-                if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates adjacent channels
-                    w = w.reshape(-1, 2, c.head_dim // 2, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
-                for theirs, ours in GGUF_NAMES.items():
-                    name = name.replace(theirs, ours)
-                if w.ndim == 1:
-                    writer.add_tensor(name, w.astype(np.float32))
-                else:
-                    kind = gguf.GGMLQuantizationType.Q8_0
-                    writer.add_tensor(name, gguf.quantize(w.astype(np.float32), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 class Isolated:

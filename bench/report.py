@@ -17,8 +17,9 @@ from bench.conftest import CEILING, OURS
 TABLES = {
     "decode": (
         "Whole models: decode",
-        "Greedy tokens/s. llama.cpp runs Q8_0, CTranslate2 int8 and transformers float32. The ceiling is "
-        "the read bandwidth over the size of Octavo's int8 weights.",
+        "Greedy tokens/s. Unless a row says otherwise, Octavo has its default format, llama.cpp runs Q8_0, "
+        "CTranslate2 int8 and transformers float32. In the row of Q4_K_M, both run that file. The "
+        "ceiling is the read bandwidth over the size of Octavo's weights.",
     ),
     "prefill": ("Whole models: prefill", "Prompt tokens/s."),
     "sampling": (
@@ -44,9 +45,20 @@ TABLES = {
     ),
     "batches": ("`linear`, small batches", "GFLOP/s, weights out of cache."),
     "many rows": ("`linear`, large batches", "GFLOP/s of the whole public call."),
-    "int4": (
-        "`linear`, int4",
-        "Billions of weights a second, out of cache, in groups of 64. The int8 column is Octavo's.",
+    "widths": (
+        "`linear`, one row, by width",
+        'Billions of weights a second at 4096 x 4096, out of cache. Octavo has `precision="int8"` and the '
+        "format that models get: rotated, in groups of 64, with float16 scales.",
+    ),
+    "byte activations": (
+        "`linear`, 8-bit activations",
+        "GFLOP/s of the whole call at m = 512 and 4096 x 4096, rotation and rounding included, in that "
+        'format. "fast" is Octavo with 16-bit activations and no rotation. A row of another instruction set '
+        "is the same processor under `NUMBA_CPU_NAME`.",
+    ),
+    "experts": (
+        "`grouped_linear`",
+        "8 of 128 experts of 1536 x 2048 in that format, out of cache, with gates.",
     ),
     "decode attention": (
         "Decode attention",
@@ -66,6 +78,11 @@ TABLES = {
         "Quantize and permute",
         "Millions of weights a second, for 4096 x 4096 float16 with a scale per row. Paddle's "
         "`weight_quantize` uses one thread, and does not search int4 scales.",
+    ),
+    "pytorch": (
+        "PyTorch and transformers",
+        "Eager models with Octavo's layers, attention and cache, beside the same models in floats, and under "
+        "torchao's int8 weight-only without `torch.compile`. Octavo is in float32 unless marked.",
     ),
     "overhead": ("A tiny call from Python", "Thousands of calls a second."),
     "alternating": (
@@ -100,29 +117,32 @@ def figure(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.1e}" if 0 < value < 0.1 else f"{value:.3g}"
 
 
-def cell(name, rates):
+def cell(name, rates, winner):
     """A median; and beside anything but Octavo, the median of Octavo's ratio to it within each round."""
     if name not in rates:
         return ""
     median = np.median(rates[name])
+    shown = f"**{figure(median)}**" if name == winner else figure(median)
     if name.startswith(OURS):
         low, high = np.percentile(rates[name], [25, 75])
-        return f"**{figure(median)}**" + (
-            f" ±{(high - low) / 2 / median:.0%}" if len(rates[name]) > 1 else ""
-        )
+        return shown + (f" ±{(high - low) / 2 / median:.0%}" if len(rates[name]) > 1 else "")
     if name.startswith(CEILING):
-        return f"{figure(median)} ({np.median(rates[name.replace(CEILING, OURS)] / rates[name]):.0%})"
-    return f"{figure(median)} ({np.median(rates[OURS] / rates[name]):.2f}x)"
+        return f"{shown} ({np.median(rates[name.replace(CEILING, OURS)] / rates[name]):.0%})"
+    return f"{shown} ({np.median(rates[OURS] / rates[name]):.2f}x)"
+
+
+def winner_of(table, rates):
+    """The best contender of a row, if it has two or more. A ceiling does not contend."""
+    medians = {name: np.median(rounds) for name, rounds in rates.items() if not name.startswith(CEILING)}
+    return (min if table in LOWER_IS_BETTER else max)(medians, key=medians.get) if len(medians) > 1 else None
 
 
 def markdown(table, rows):
     names = list(dict.fromkeys(name for rates in rows.values() for name in rates))
     names.sort(key=lambda name: (not name.startswith(OURS), name.startswith(CEILING)))
-    lines = [
-        ["", *names],
-        ["---", *["---:"] * len(names)],
-        *([row, *(cell(n, rates) for n in names)] for row, rates in rows.items()),
-    ]
+    lines = [["", *names], ["---", *["---:"] * len(names)]]
+    for row, rates in rows.items():
+        lines.append([row, *(cell(name, rates, winner_of(table, rates)) for name in names)])
     heading, about = TABLES[table]
     return f"## {heading}\n\n{about}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -152,6 +172,7 @@ def plot(tables, path):
         ylabel="decode tokens/s",
         title="SmolLM2-135M",
     )
+    right.tick_params(axis="x", which="minor", labelbottom=False)
     plt.savefig(path, dpi=90)
 
 
@@ -172,9 +193,10 @@ def introduction(results):
         "Each whole-model engine has a process of its own. "
         "Contenders are checked, then take turns on the same threads for several rounds, and each peer is "
         "shown at its best setting. A figure is a median, and ± is half the interquartile range. In "
-        "brackets is the median, over the rounds, of Octavo's figure divided by that column's. On a shared "
-        "machine, trust the ratios more than the figures. [Performance](performance.md) sets them against "
-        "the targets.\n\n"
+        "brackets is the median, over the rounds, of Octavo's figure divided by that column's. Bold marks "
+        "the best of a row. On a shared machine, the read bandwidth can change by half from one minute to "
+        "the next, so compare figures within a row and not between rows. "
+        "[Performance](performance.md) explains them, and [Accuracy](accuracy.md) has KL against bytes.\n\n"
         "![Speed by batch size, and speed against accuracy](benchmarks.png)\n"
     )
 

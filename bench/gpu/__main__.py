@@ -7,10 +7,10 @@ from pathlib import Path
 import cupy
 import torch
 
-from bench.gpu import attention, eager, model, products, timing
+from bench.gpu import attention, eager, formats, model, products, timing
 from bench.gpu.timing import COPY
 
-PARTS = {"products": products, "attention": attention, "eager": eager, "model": model}
+PARTS = {"products": products, "formats": formats, "attention": attention, "eager": eager, "model": model}
 
 
 def introduction() -> str:
